@@ -1,0 +1,229 @@
+//! FF1 (NIST SP 800-38G) for values whose halves fit machine words. Names follow the standard.
+
+use super::Direction;
+use super::block::{Aes, Block, Messages, xor};
+
+pub const ROUNDS: u8 = 10;
+
+/// Values in flight: their blocks and halves stay in the first-level cache.
+const LANES: usize = 256;
+
+pub struct Ff1(pub(super) Aes);
+
+/// What FF1 derives from a radix and a length.
+#[derive(Clone, Copy)]
+pub struct Widths {
+    radix: u32,
+    len: u32,
+    /// Bytes in the larger half.
+    b: usize,
+    /// The number of values of the left half, and of the right.
+    moduli: [Modulus; 2],
+}
+
+impl Widths {
+    /// `None` where a half is too large for the arithmetic here.
+    pub fn new(radix: u32, len: u32) -> Option<Self> {
+        let half = |numerals| Modulus::new(u128::from(radix).checked_pow(numerals)?);
+        let moduli = [half(len / 2)?, half(len - len / 2)?];
+        Some(Self { radix, len, b: moduli[1].bits.div_ceil(8) as usize, moduli })
+    }
+
+    #[inline]
+    pub fn halve(&self, value: u128) -> (u64, u64) {
+        let right = &self.moduli[1];
+        let left = match u64::try_from(value) {
+            _ if self.radix.is_power_of_two() => (value >> right.bits) as u64,
+            Ok(word) => word / (right.max + 1),
+            Err(_) => (value / right.size()) as u64,
+        };
+        (left, (value - u128::from(left) * right.size()) as u64)
+    }
+
+    #[inline]
+    pub fn join(&self, left: u64, right: u64) -> u128 {
+        u128::from(left) * self.moduli[1].size() + u128::from(right)
+    }
+}
+
+impl Ff1 {
+    /// For each tweak, the CBC-MAC of all that the ten rounds share, ready for the round's own bytes.
+    pub fn prefixes<'a>(&self, widths: &Widths, tweaks: impl Iterator<Item = &'a [u8]>) -> Vec<Block> {
+        let mut messages = Messages::default();
+        let mut repeats = Vec::new();
+        let mut previous = None;
+        for tweak in tweaks {
+            if previous != Some(tweak) {
+                let message = messages.push(1 + (tweak.len() + 1 + widths.b).div_ceil(16));
+                write_start(message, widths.radix, widths.len, tweak);
+                repeats.push(0);
+                previous = Some(tweak);
+            }
+            repeats.last_mut().into_iter().for_each(|count| *count += 1);
+        }
+        let distinct = self.0.chain(&messages).into_iter().zip(repeats);
+        distinct.flat_map(|(prefix, count)| std::iter::repeat_n(prefix, count)).collect()
+    }
+
+    /// Enciphers or deciphers the values whose halves are `left` and `right`, in place.
+    pub fn apply(
+        &self,
+        direction: Direction,
+        widths: &Widths,
+        prefixes: &[Block],
+        left: &mut [u64],
+        right: &mut [u64],
+    ) {
+        for ((prefixes, left), right) in prefixes.chunks(LANES).zip(left.chunks_mut(LANES)).zip(right.chunks_mut(LANES))
+        {
+            match direction {
+                Direction::Encrypt => self.pick_reduction::<true>(widths, prefixes, [left, right]),
+                Direction::Decrypt => self.pick_reduction::<false>(widths, prefixes, [left, right]),
+            }
+        }
+    }
+
+    /// The round function's output is the first `d` bytes of a block: 8 where `b` is at most 4, else 12.
+    fn pick_reduction<const ENCRYPT: bool>(&self, widths: &Widths, prefixes: &[Block], halves: [&mut [u64]; 2]) {
+        let top64 = |block| (u128::from_be_bytes(block) >> 64) as u64;
+        let top96 = |block| u128::from_be_bytes(block) >> 32;
+        match (widths.radix.is_power_of_two(), widths.b <= 4) {
+            (true, true) => {
+                self.rounds(widths, prefixes, halves, |m, x, y| m.mix_bits::<ENCRYPT>(x, top64(y)), ENCRYPT)
+            }
+            (true, false) => {
+                self.rounds(widths, prefixes, halves, |m, x, y| m.mix_bits::<ENCRYPT>(x, top96(y) as u64), ENCRYPT)
+            }
+            (false, true) => {
+                self.rounds(widths, prefixes, halves, |m, x, y| m.mix::<ENCRYPT>(x, m.reduce64(top64(y))), ENCRYPT)
+            }
+            (false, false) => {
+                self.rounds(widths, prefixes, halves, |m, x, y| m.mix::<ENCRYPT>(x, m.reduce96(top96(y))), ENCRYPT)
+            }
+        }
+    }
+
+    /// The halves never swap: even rounds change the left one, odd rounds the right. The half that a round
+    /// has changed is the next round's input, so one loop finishes a round and prepares the next.
+    #[inline(never)]
+    fn rounds(
+        &self,
+        widths: &Widths,
+        prefixes: &[Block],
+        halves: [&mut [u64]; 2],
+        mix: impl Fn(&Modulus, u64, Block) -> u64,
+        encrypt: bool,
+    ) {
+        let round_at = |step: u8| if encrypt { step } else { (ROUNDS - 1).wrapping_sub(step) };
+        let marker = |round: u8| (u128::from(round) << (8 * widths.b)).to_be_bytes();
+        let input = |prefix: Block, marker: Block, half: u64| {
+            let fixed = u128::from_le_bytes(prefix) ^ u128::from_le_bytes(marker);
+            (fixed ^ (u128::from(half.swap_bytes()) << 64)).to_le_bytes()
+        };
+        let mut blocks = [[0; 16]; LANES];
+        let blocks = &mut blocks[..prefixes.len()];
+        let first = marker(round_at(0));
+        for ((block, &prefix), &half) in blocks.iter_mut().zip(prefixes).zip(&*halves[usize::from(encrypt)]) {
+            *block = input(prefix, first, half);
+        }
+        for step in 0..ROUNDS {
+            self.0.encrypt(blocks);
+            let side = usize::from(round_at(step) % 2);
+            let (modulus, next) = (widths.moduli[side], marker(round_at(step + 1)));
+            for ((block, &prefix), half) in blocks.iter_mut().zip(prefixes).zip(&mut *halves[side]) {
+                *half = mix(&modulus, *half, *block);
+                *block = input(prefix, next, *half);
+            }
+        }
+    }
+
+    pub(super) fn mac_step(&self, state: Block, block: Block) -> Block {
+        self.0.encrypt_one(xor(state, block))
+    }
+}
+
+/// Writes the block P, then the tweak.
+pub(super) fn write_start(message: &mut [u8], radix: u32, len: u32, tweak: &[u8]) {
+    let [_, high, middle, low] = radix.to_be_bytes();
+    message[..8].copy_from_slice(&[1, 2, 1, high, middle, low, ROUNDS, (len / 2) as u8]);
+    message[8..12].copy_from_slice(&len.to_be_bytes());
+    message[12..16].copy_from_slice(&(tweak.len() as u32).to_be_bytes());
+    message[16..16 + tweak.len()].copy_from_slice(tweak);
+}
+
+/// A modulus with its reciprocals, so that no round divides.
+#[derive(Clone, Copy)]
+struct Modulus {
+    max: u64,
+    bits: u32,
+    /// floor(2^64 / size)
+    reciprocal: u64,
+    /// floor(2^(bits + 62) / size)
+    wide_reciprocal: u64,
+}
+
+impl Modulus {
+    fn new(size: u128) -> Option<Self> {
+        let limit = if size.is_power_of_two() { 1 << 64 } else { 1 << 62 };
+        (2..=limit).contains(&size).then(|| {
+            let bits = u128::BITS - (size - 1).leading_zeros();
+            let (reciprocal, wide_reciprocal) = (((1 << 64) / size) as u64, ((1 << (bits + 62)) / size) as u64);
+            Self { max: (size - 1) as u64, bits, reciprocal, wide_reciprocal }
+        })
+    }
+
+    fn size(&self) -> u128 {
+        u128::from(self.max) + 1
+    }
+
+    /// Subtracts the modulus if it fits, without a branch.
+    #[inline(always)]
+    fn trim(&self, value: u64) -> u64 {
+        value.min(value.wrapping_sub(self.max + 1))
+    }
+
+    #[inline(always)]
+    fn reduce64(&self, y: u64) -> u64 {
+        let quotient = ((u128::from(y) * u128::from(self.reciprocal)) >> 64) as u64;
+        self.trim(y - quotient * (self.max + 1))
+    }
+
+    /// Barrett's reduction in two steps. The second quotient is at most two short.
+    #[inline(always)]
+    fn reduce96(&self, y: u128) -> u64 {
+        let folded = u128::from(self.reduce64((y >> 32) as u64)) << 32 | (y & 0xffff_ffff);
+        let top = (folded >> ((self.bits - 1) & 63)) as u64;
+        let quotient = ((u128::from(top) * u128::from(self.wide_reciprocal)) >> 63) as u64;
+        self.trim(self.trim((folded as u64).wrapping_sub(quotient.wrapping_mul(self.max + 1))))
+    }
+
+    #[inline(always)]
+    fn mix<const ENCRYPT: bool>(&self, half: u64, y: u64) -> u64 {
+        self.trim(if ENCRYPT { half + y } else { half + (self.max + 1 - y) })
+    }
+
+    #[inline(always)]
+    fn mix_bits<const ENCRYPT: bool>(&self, half: u64, y: u64) -> u64 {
+        (if ENCRYPT { half.wrapping_add(y) } else { half.wrapping_sub(y) }) & self.max
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn reductions_equal_division() {
+        let mut random = fastrand::Rng::with_seed(1);
+        for _ in 0..20_000 {
+            let bits = random.u32(2..=62);
+            let edges = [(1 << (bits - 1)) + 1, (1 << bits) - 1, random.u128(3..=1 << bits)];
+            let size = edges[random.usize(..3)];
+            let modulus = Modulus::new(size).unwrap();
+            for y in [0, size - 1, size, (1 << 96) - 1, (1 << 96) / size * size - 1, random.u128(..1 << 96)] {
+                assert_eq!(u128::from(modulus.reduce96(y)), y % size);
+                assert_eq!(modulus.reduce64(y as u64), y as u64 % size as u64);
+            }
+        }
+    }
+}

@@ -1,0 +1,317 @@
+//! The fast path of `shape` for short values of digits and separators, such as ids, phones and cards.
+//! It gives the same tokens, but moves whole runs of digits with masks and does its arithmetic eight
+//! digits at a time.
+
+use std::collections::HashMap;
+use std::ops::Range;
+
+use arrow::array::{Array, StringArray};
+
+use super::classes::is_separator;
+use super::forms::{Form, SHORTEST_CARD};
+use crate::cipher::Direction;
+use crate::cipher::ff1::{Ff1, Widths};
+
+/// Values are read and written this many bytes at a time, so the output needs as much room past its end.
+pub const WINDOW: usize = 32;
+const ROWS_AT_ONCE: usize = 512;
+const FEWEST_DIGITS: usize = 6;
+const MOST_LAYOUTS: usize = 4096;
+
+type Window = [u8; WINDOW];
+
+pub struct DigitRuns<'a> {
+    ff1: &'a Ff1,
+    direction: Direction,
+    luhn: bool,
+    tweak: &'a [u8],
+    layouts: Vec<Layout>,
+    known: HashMap<Window, usize>,
+    groups: Vec<Group>,
+}
+
+/// Where a value's digits lie. They are gathered into a *slot*: a window whose first 16 bytes hold the left
+/// half of FF1's input and whose last 16 hold the right, each aligned to the right.
+struct Layout {
+    /// The value with `0` for each digit, then zeros.
+    pattern: Window,
+    len: usize,
+    runs: Vec<Run>,
+    /// The place of a card's last digit, which is solved rather than enciphered.
+    check_at: usize,
+    group: usize,
+}
+
+struct Run {
+    /// From a digit's place in the value to its place in the slot, plus `WINDOW`.
+    shift: usize,
+    in_value: Window,
+    in_slot: Window,
+}
+
+/// The values with one number of digits, which go through FF1 together.
+struct Group {
+    digits: usize,
+    widths: Widths,
+    /// By Luhn remainder, or just one.
+    prefix_choices: Vec<[u8; 16]>,
+    lanes: usize,
+    prefixes: Box<[[u8; 16]; ROWS_AT_ONCE]>,
+    left: Box<[u64; ROWS_AT_ONCE]>,
+    right: Box<[u64; ROWS_AT_ONCE]>,
+    remainders: Box<[u8; ROWS_AT_ONCE]>,
+}
+
+/// Consecutive rows with one layout.
+struct Stretch {
+    rows: Range<usize>,
+    layout: usize,
+    first_lane: usize,
+}
+
+impl<'a> DigitRuns<'a> {
+    pub fn new(ff1: &'a Ff1, direction: Direction, luhn: bool, tweak: &'a [u8]) -> Self {
+        Self { ff1, direction, luhn, tweak, layouts: Vec::new(), known: HashMap::new(), groups: Vec::new() }
+    }
+
+    /// Writes tokens into `out`, at their values' offsets less the first. Returns the rows that it leaves.
+    pub fn apply(mut self, values: &StringArray, out: &mut [u8]) -> Vec<usize> {
+        let offsets = values.value_offsets();
+        let mut left_over = Vec::new();
+        let (mut padded, mut stretches) = (Vec::new(), Vec::new());
+        let mut slots = vec![0; (values.len().min(ROWS_AT_ONCE) + 2) * WINDOW];
+        for first in (0..values.len()).step_by(ROWS_AT_ONCE) {
+            let end = values.len().min(first + ROWS_AT_ONCE);
+            let place = |row: usize| (offsets[row] - offsets[first]) as usize;
+            padded.clear();
+            padded.extend_from_slice(&[0; WINDOW]);
+            padded.extend_from_slice(&values.value_data()[offsets[first] as usize..offsets[end] as usize]);
+            padded.extend_from_slice(&[0; 2 * WINDOW]);
+
+            stretches.clear();
+            let mut row = first;
+            while row < end {
+                let len = place(row + 1) - place(row);
+                let layout = values.is_valid(row).then(|| self.layout_of(&padded[WINDOW + place(row)..], len));
+                let Some(Some(layout)) = layout else {
+                    left_over.extend(layout.map(|_| row));
+                    row += 1;
+                    continue;
+                };
+                let alike = (row..end).take_while(|&row| place(row + 1) - place(row) == len && values.is_valid(row));
+                let group = &mut self.groups[self.layouts[layout].group];
+                let first_lane = group.lanes;
+                let taken = match self.luhn {
+                    true => self.layouts[layout].gather::<true>(&padded[place(row)..], alike, group),
+                    false => self.layouts[layout].gather::<false>(&padded[place(row)..], alike, group),
+                };
+                stretches.push(Stretch { rows: row..row + taken, layout, first_lane });
+                row += taken;
+            }
+
+            for group in self.groups.iter_mut().filter(|group| group.lanes > 0) {
+                let lanes = std::mem::take(&mut group.lanes);
+                let Group { widths, prefixes, left, right, .. } = group;
+                self.ff1.apply(self.direction, widths, &prefixes[..lanes], &mut left[..lanes], &mut right[..lanes]);
+            }
+            // In row order: each write runs past its value, and the next one covers that.
+            for stretch in &stretches {
+                let layout = &self.layouts[stretch.layout];
+                let lanes = stretch.first_lane..stretch.first_lane + stretch.rows.len();
+                let out = &mut out[(offsets[stretch.rows.start] - offsets[0]) as usize..];
+                match self.luhn {
+                    true => layout.scatter::<true>(&self.groups[layout.group], lanes, &mut slots, out),
+                    false => layout.scatter::<false>(&self.groups[layout.group], lanes, &mut slots, out),
+                }
+            }
+        }
+        left_over
+    }
+
+    #[inline]
+    fn layout_of(&mut self, from_value: &[u8], len: usize) -> Option<usize> {
+        let pattern = pattern(load(from_value, 0), PREFIX_MASKS.get(len)?);
+        let recent = self.layouts.iter().take(8).position(|layout| layout.len == len && layout.pattern == pattern);
+        recent.or_else(|| self.learn(pattern, len))
+    }
+
+    fn learn(&mut self, pattern: Window, len: usize) -> Option<usize> {
+        if !pattern[..len].iter().all(|&byte| byte == b'0' || is_separator(byte)) {
+            return None;
+        }
+        if let Some(&known) = self.known.get(&pattern) {
+            return Some(known);
+        }
+        let count = pattern.iter().filter(|&&byte| byte == b'0').count();
+        if count < if self.luhn { SHORTEST_CARD } else { FEWEST_DIGITS } || self.layouts.len() == MOST_LAYOUTS {
+            return None;
+        }
+        let digits = count - usize::from(self.luhn);
+        let mut runs: Vec<Run> = Vec::new();
+        let mut places = (0..len).filter(|&at| pattern[at] == b'0');
+        for (in_slot, in_value) in (16 - digits / 2..16).chain(32 - digits.div_ceil(2)..32).zip(&mut places) {
+            let shift = WINDOW + in_slot - in_value;
+            let at = runs.iter().position(|run| run.shift == shift).unwrap_or_else(|| {
+                runs.push(Run { shift, in_value: [0; WINDOW], in_slot: [0; WINDOW] });
+                runs.len() - 1
+            });
+            (runs[at].in_value[in_value], runs[at].in_slot[in_slot]) = (0x0f, 0x0f);
+        }
+        let (check_at, group) = (places.next().unwrap_or(0), self.group_for(digits)?);
+        self.known.insert(pattern, self.layouts.len());
+        self.layouts.push(Layout { pattern, len, runs, check_at, group });
+        Some(self.layouts.len() - 1)
+    }
+
+    fn group_for(&mut self, digits: usize) -> Option<usize> {
+        if let Some(known) = self.groups.iter().position(|group| group.digits == digits) {
+            return Some(known);
+        }
+        let widths = Widths::new(10, digits as u32)?;
+        let mut tweaks = vec![self.tweak.to_vec(); if self.luhn { 10 } else { 1 }];
+        if self.luhn {
+            tweaks.iter_mut().zip(0..).for_each(|(tweak, remainder)| Form::Card { remainder }.start_tweak(tweak));
+        }
+        let prefix_choices = self.ff1.prefixes(&widths, tweaks.iter().map(Vec::as_slice));
+        self.groups.push(Group {
+            digits,
+            widths,
+            lanes: 0,
+            prefixes: Box::new([prefix_choices[0]; ROWS_AT_ONCE]),
+            prefix_choices,
+            left: Box::new([0; ROWS_AT_ONCE]),
+            right: Box::new([0; ROWS_AT_ONCE]),
+            remainders: Box::new([0; ROWS_AT_ONCE]),
+        });
+        Some(self.groups.len() - 1)
+    }
+}
+
+impl Layout {
+    /// Adds rows to the group for as long as they have this layout, and returns how many. `bytes` starts
+    /// one window before the first.
+    #[inline(never)]
+    fn gather<const LUHN: bool>(&self, bytes: &[u8], rows: impl Iterator<Item = usize>, group: &mut Group) -> usize {
+        let (first_lane, long, mask) = (group.lanes, group.digits > 16, &PREFIX_MASKS[self.len]);
+        let mut taken = 0;
+        for _ in rows {
+            let around = &bytes[taken * self.len..][..3 * WINDOW];
+            if pattern(load(around, WINDOW), mask) != self.pattern {
+                break;
+            }
+            let mut slot = [0; WINDOW];
+            for run in &self.runs {
+                slot = blend(slot, load(around, (2 * WINDOW - run.shift) % (2 * WINDOW)), &run.in_slot);
+            }
+            let words: [u64; 4] = std::array::from_fn(|at| u64::from_le_bytes(slot.as_chunks().0[at]));
+            let number = |high, low| if long { parse8(high) * 100_000_000 + parse8(low) } else { parse8(low) };
+            let lane = (first_lane + taken) % ROWS_AT_ONCE;
+            (group.left[lane], group.right[lane]) = (number(words[0], words[1]), number(words[2], words[3]));
+            if LUHN {
+                let remainder = (luhn_sum(words, group.digits) + u32::from(around[WINDOW + self.check_at] & 0x0f)) % 10;
+                (group.remainders[lane], group.prefixes[lane]) =
+                    (remainder as u8, group.prefix_choices[remainder as usize]);
+            }
+            taken += 1;
+        }
+        group.lanes += taken;
+        taken
+    }
+
+    /// Fills every slot before it reads any: a shifted read of a fresh write stalls the processor.
+    #[inline(never)]
+    fn scatter<const LUHN: bool>(&self, group: &Group, lanes: Range<usize>, slots: &mut [u8], out: &mut [u8]) {
+        let long = group.digits > 16;
+        let spell = |number: u64| {
+            if long { [spread8(number / 100_000_000), spread8(number % 100_000_000)] } else { [0, spread8(number)] }
+        };
+        let mut checks = [0; ROWS_AT_ONCE];
+        let halves =
+            group.left[lanes.clone()].iter().zip(&group.right[lanes.clone()]).zip(&group.remainders[lanes.clone()]);
+        for ((slot, check), ((&left, &right), &remainder)) in
+            slots[WINDOW..].as_chunks_mut::<WINDOW>().0.iter_mut().zip(&mut checks).zip(halves)
+        {
+            let ([a, b], [c, d]) = (spell(left), spell(right));
+            slot.copy_from_slice([a, b, c, d].map(u64::to_le_bytes).as_flattened());
+            if LUHN {
+                *check = ((300 + u32::from(remainder) - luhn_sum([a, b, c, d], group.digits)) % 10) as u8;
+            }
+        }
+        for (at, check) in checks[..lanes.len()].iter().enumerate() {
+            let around = &slots[at * WINDOW..][..3 * WINDOW];
+            let mut token = self.pattern;
+            for run in &self.runs {
+                token = blend(token, load(around, run.shift % (2 * WINDOW)), &run.in_value);
+            }
+            let out = &mut out[at * self.len..][..WINDOW];
+            out.copy_from_slice(&token);
+            if LUHN {
+                out[self.check_at % WINDOW] = b'0' + check;
+            }
+        }
+    }
+}
+
+/// By length: that many bytes of ones, then zeros.
+static PREFIX_MASKS: [Window; WINDOW + 1] = {
+    let mut masks = [[0; WINDOW]; WINDOW + 1];
+    let mut len = 1;
+    while len <= WINDOW {
+        masks[len] = masks[len - 1];
+        masks[len][len - 1] = 0xff;
+        len += 1;
+    }
+    masks
+};
+
+#[inline(always)]
+fn load(bytes: &[u8], start: usize) -> Window {
+    let mut window = [0; WINDOW];
+    window.copy_from_slice(&bytes[start..start + WINDOW]);
+    window
+}
+
+#[inline(always)]
+fn pattern(window: Window, mask: &Window) -> Window {
+    std::array::from_fn(|at| (if window[at].wrapping_sub(b'0') < 10 { b'0' } else { window[at] }) & mask[at])
+}
+
+#[inline(always)]
+fn blend(into: Window, from: Window, mask: &Window) -> Window {
+    std::array::from_fn(|at| into[at] | (from[at] & mask[at]))
+}
+
+/// Eight digits, one a byte with the most significant lowest, to their number.
+#[inline(always)]
+fn parse8(digits: u64) -> u64 {
+    let pairs = (digits.wrapping_mul(10 << 8 | 1) >> 8) & 0x00ff_00ff_00ff_00ff;
+    let fours = (pairs.wrapping_mul(100 << 16 | 1) >> 16) & 0x0000_ffff_0000_ffff;
+    fours.wrapping_mul(10_000 << 32 | 1) >> 32
+}
+
+/// The inverse of `parse8`. The multiplications divide each part by 100, then by 10.
+#[inline(always)]
+fn spread8(number: u64) -> u64 {
+    let high = u64::from(number as u32 / 10_000);
+    let fours = high | (number - 10_000 * high) << 32;
+    let hundreds = ((fours * 10_486) >> 20) & 0x0000_007f_0000_007f;
+    let pairs = hundreds | (fours - 100 * hundreds) << 16;
+    let tens = ((pairs * 103) >> 10) & 0x000f_000f_000f_000f;
+    tens | (pairs - 10 * tens) << 8
+}
+
+/// The Luhn sum of a slot, where a check digit follows.
+#[inline(always)]
+fn luhn_sum(words: [u64; 4], digits: usize) -> u32 {
+    const ONES: u64 = 0x0101_0101_0101_0101;
+    const FROM_LAST: u64 = 0xff00_ff00_ff00_ff00;
+    let weigh = |word: u64, doubled: u64| {
+        let extra = word & doubled;
+        word + extra - 9 * (((extra + 3 * ONES) >> 3) & ONES)
+    };
+    let left = if digits.div_ceil(2).is_multiple_of(2) { FROM_LAST } else { !FROM_LAST };
+    let sum = |left_word, right_word| {
+        ((weigh(left_word, left) + weigh(right_word, FROM_LAST)).wrapping_mul(ONES) >> 56) as u32
+    };
+    sum(words[1], words[3]) + if digits > 16 { sum(words[0], words[2]) } else { 0 }
+}
