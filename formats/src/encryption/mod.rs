@@ -1,0 +1,12 @@
+//! The file layer: data keys, and the envelope for formats that have no encryption of their own.
+
+mod data_key;
+mod envelope;
+mod foreign;
+mod spool;
+mod stream;
+
+pub use data_key::DataKey;
+pub use envelope::Envelope;
+pub use foreign::ForeignKeys;
+pub use spool::Spool;

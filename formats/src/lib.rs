@@ -1,0 +1,31 @@
+//! Reading and writing data files, plain or encrypted, behind two traits: [`InputFormat`] and
+//! [`OutputFormat`]. A new format is one module and one call on [`Formats`].
+
+mod avro;
+pub mod conformance;
+mod encryption;
+mod error;
+mod input;
+mod orc;
+mod output;
+mod parallel;
+mod parquet;
+mod pending;
+mod registry;
+mod source;
+mod text;
+mod types;
+
+pub use encryption::{DataKey, ForeignKeys, Spool};
+pub use error::{Error, Result, scrub};
+pub use input::{BATCH_ROWS, Batches, ColumnStats, InputFile, InputFormat, ReadOptions, Selection, Split, read_split};
+pub use output::{Codec, OutputFormat, Part, Parts, Sink, WriteSpec, write_file};
+pub use parallel::{in_order, workers};
+pub use pending::{PendingFile, sync_folder};
+pub use registry::{Formats, Identified};
+pub use source::{LocalFile, MemoryFile, Source};
+pub use text::{CsvWriter, RejectedRow, Rejects, TextOptions, declared_field, was_inferred};
+pub use types::{conform, map_leaves};
+
+/// The key under which a format that has metadata keeps the descriptor.
+pub const DESCRIPTOR_KEY: &str = "cloakroom.descriptor";

@@ -1,0 +1,10 @@
+//! Parquet, with Parquet Modular Encryption. A split is a row group.
+
+mod decrypt;
+mod read;
+mod write;
+
+pub struct Parquet;
+
+const EXTENSIONS: &[&str] = &["parquet", "parq", "pq"];
+const ENCRYPTED_MAGIC: &[u8] = b"PARE";

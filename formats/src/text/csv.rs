@@ -1,0 +1,239 @@
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use arrow::array::RecordBatch;
+use arrow::datatypes::{Field, Schema, SchemaRef};
+
+use super::cells::{self, Guess, Syntax};
+use super::content::{self, Content, Text};
+use super::dialect::Dialect;
+use super::records::{Fault, Marks, Span};
+use crate::input::batch_of;
+use crate::*;
+
+/// Cells in a batch. Few enough that their text is still in the cache when each column is built.
+const BATCH_CELLS: usize = 1 << 16;
+
+pub struct Csv {
+    /// The delimiter to write, and to prefer when reading.
+    pub(super) delimiter: u8,
+    pub(super) extensions: &'static [&'static str],
+}
+
+impl Csv {
+    pub const COMMAS: Self = Self { delimiter: b',', extensions: &["csv", "txt"] };
+    pub const TABS: Self = Self { delimiter: b'\t', extensions: &["tsv", "tab"] };
+
+    fn layout(&self, source: &Arc<dyn Source>, file_number: usize, options: &ReadOptions) -> Result<Layout> {
+        let (source, start) = content::decode(source, options)?;
+        let (head, complete) = content::head(&*source, start)?;
+        let dialect = match &options.written_from {
+            Some(schema) => {
+                let marks = Marks { delimiter: self.delimiter, newline: b'\n' };
+                let header = marks.record(&head, 0, &mut Vec::new()).bytes;
+                let names = schema.fields().iter().map(|field| field.name().clone()).collect();
+                Dialect {
+                    marks,
+                    names,
+                    body: (header.end as u64, 1 + content::count(b'\n', &head[header])),
+                    quotes_everything: false,
+                }
+            }
+            None => Dialect::detect(&head, complete, self.delimiter, &options.text)?,
+        };
+        let (marks, body) = (dialect.marks, (start + dialect.body.0, dialect.body.1));
+        let content =
+            Content::cut(source, body, marks.newline, |bytes| marks.whole_records(bytes), file_number, options)?;
+        let ours = options.written_from.is_some();
+        Ok(Layout {
+            content: Arc::new(content),
+            dialect,
+            nulls: if ours { Vec::new() } else { options.text.nulls.clone() },
+            ours,
+        })
+    }
+}
+
+impl InputFormat for Csv {
+    fn extensions(&self) -> &'static [&'static str] {
+        self.extensions
+    }
+
+    fn open(&self, source: Arc<dyn Source>, options: &ReadOptions) -> Result<Arc<dyn InputFile>> {
+        Ok(self.open_all(&[source], options)?.swap_remove(0))
+    }
+
+    fn open_all(&self, sources: &[Arc<dyn Source>], options: &ReadOptions) -> Result<Vec<Arc<dyn InputFile>>> {
+        let layout = |(number, source): (usize, &Arc<dyn Source>)| {
+            self.layout(source, number, options).map(Arc::new).map_err(|error| error.in_file(source.name()))
+        };
+        let layouts: Vec<Arc<Layout>> = sources.iter().enumerate().map(layout).collect::<Result<_>>()?;
+        if let Some(schema) = &options.written_from {
+            let (schema, guessed) = (self.stored_schema(schema)?, vec![false; schema.fields().len()]);
+            let file =
+                |layout| Arc::new(CsvFile { layout, schema: Arc::clone(&schema), guessed: guessed.clone() }) as _;
+            return Ok(layouts.into_iter().map(file).collect());
+        }
+        let decimal_commas = layouts.iter().any(|layout| layout.dialect.marks.delimiter == b';');
+        let mut guesses = guess(&layouts, options.thorough, &options.text)?;
+        if !options.thorough && guesses.values().any(|guess| guess.is_unsettled(decimal_commas)) {
+            guesses = guess(&layouts, true, &options.text)?;
+        }
+        let file = |layout: Arc<Layout>| {
+            let field = |name: &String| match options.text.known_field(name) {
+                Some(known) => Ok((known, false)),
+                None => Ok((guesses.get(name).cloned().unwrap_or_default().field(name, decimal_commas)?, true)),
+            };
+            let fields = layout.dialect.names.iter().map(field).collect::<Result<(Vec<Field>, Vec<bool>)>>();
+            let (fields, guessed) = fields.map_err(|error| error.in_file(layout.content.source.name()))?;
+            Ok(Arc::new(CsvFile { layout, schema: Arc::new(Schema::new(fields)), guessed }) as _)
+        };
+        layouts.into_iter().map(file).collect()
+    }
+}
+
+/// A guess for each column whose type is not known, by name.
+fn guess(layouts: &[Arc<Layout>], thorough: bool, options: &TextOptions) -> Result<HashMap<String, Guess>> {
+    let mut guesses: HashMap<String, Guess> =
+        layouts.iter().flat_map(|layout| &layout.dialect.names).map(|name| (name.clone(), Guess::default())).collect();
+    guesses.retain(|name, _| options.known_field(name).is_none());
+    if guesses.is_empty() {
+        return Ok(guesses);
+    }
+    let look = |file: usize, text: &Text, most_rows: usize| {
+        let layout = &layouts[file];
+        let (mut rows, mut seen, mut count) = (Rows::default(), vec![Guess::default(); layout.dialect.names.len()], 0);
+        while count < most_rows && layout.next_rows(text, &mut rows, most_rows)? {
+            count += rows.starts.len();
+            for (column, guess) in seen.iter_mut().enumerate() {
+                layout
+                    .cells(text, &rows, column)
+                    .flatten()
+                    .filter(|cell| !cell.is_empty())
+                    .for_each(|cell| guess.observe(cell, Syntax::Open));
+            }
+        }
+        Ok(seen)
+    };
+    let contents: Vec<_> = layouts.iter().map(|layout| &layout.content).collect();
+    content::survey(&contents, thorough, look, |file, seen| {
+        for (name, seen) in layouts[file].dialect.names.iter().zip(seen) {
+            guesses.get_mut(name).into_iter().for_each(|guess| guess.merge(seen.clone()));
+        }
+        Ok(())
+    })?;
+    Ok(guesses)
+}
+
+struct Layout {
+    content: Arc<Content>,
+    dialect: Dialect,
+    nulls: Vec<String>,
+    /// Whether we wrote the file, so that a row of NULLs is a row.
+    ours: bool,
+}
+
+/// One batch of a split.
+#[derive(Default)]
+struct Rows {
+    next: usize,
+    starts: Vec<usize>,
+    spans: Vec<Span>,
+    /// The fields that had doubled quotes, without them. Their spans point here.
+    unquoted: String,
+}
+
+impl Layout {
+    /// Moves `rows` on to the next batch. False at the end.
+    fn next_rows(&self, text: &Text, rows: &mut Rows, most: usize) -> Result<bool> {
+        let (bytes, width) = (text.text.as_bytes(), self.dialect.names.len());
+        rows.starts.clear();
+        rows.spans.clear();
+        rows.unquoted.clear();
+        while rows.next < bytes.len() && rows.starts.len() < most.min(BATCH_ROWS).min((BATCH_CELLS / width).max(256)) {
+            let first = rows.spans.len();
+            let record = self.dialect.marks.record(bytes, rows.next, &mut rows.spans);
+            rows.next = record.bytes.end;
+            let fields = &rows.spans[first..];
+            // With one column, an empty line is how NULL is written.
+            let blank = |field: &Span| {
+                (!field.quoted || self.dialect.quotes_everything) && bytes[field.range()].trim_ascii().is_empty()
+            };
+            let problem = match record.fault {
+                Some(Fault::UnclosedQuote) => {
+                    return Err(Error::AtLine {
+                        line: text.line_at(record.bytes.start),
+                        cause: "a quote is never closed".into(),
+                    });
+                }
+                Some(Fault::TextAfterQuote) => Some("a quoted field goes on after its closing quote".to_owned()),
+                None if !self.ours && width > 1 && fields.iter().all(blank) => None,
+                None if fields.len() != width => {
+                    Some(format!("the row has {} fields, and the header has {width}", fields.len()))
+                }
+                None => {
+                    rows.starts.push(record.bytes.start);
+                    continue;
+                }
+            };
+            rows.spans.truncate(first);
+            problem.map_or(Ok(()), |cause| text.reject(record.bytes, cause))?;
+        }
+        for span in rows.spans.iter_mut().filter(|span| span.doubled_quotes) {
+            let start = rows.unquoted.len() as u32;
+            rows.unquoted.push_str(&span.text(&text.text));
+            (span.start, span.end) = (start, rows.unquoted.len() as u32);
+        }
+        Ok(!rows.starts.is_empty())
+    }
+
+    fn cells<'a>(
+        &'a self,
+        text: &'a Text,
+        rows: &'a Rows,
+        column: usize,
+    ) -> impl ExactSizeIterator<Item = Option<&'a str>> + Clone {
+        rows.spans.chunks_exact(self.dialect.names.len()).map(move |row| {
+            let span = row[column];
+            let cell = &(if span.doubled_quotes { &rows.unquoted } else { &text.text })[span.range()];
+            let literal = span.quoted && !self.dialect.quotes_everything;
+            (literal || !(cell.is_empty() || self.nulls.iter().any(|null| null == cell))).then_some(cell)
+        })
+    }
+}
+
+struct CsvFile {
+    layout: Arc<Layout>,
+    schema: SchemaRef,
+    guessed: Vec<bool>,
+}
+
+impl InputFile for CsvFile {
+    fn schema(&self) -> SchemaRef {
+        Arc::clone(&self.schema)
+    }
+
+    fn splits(&self) -> &[Split] {
+        &self.layout.content.splits
+    }
+
+    fn read(&self, split: &Split, selection: &Selection) -> Result<Batches> {
+        let (layout, text) = (Arc::clone(&self.layout), self.layout.content.load(split)?);
+        let schema = cells::as_wanted(&self.schema, selection);
+        let columns: Vec<(usize, bool)> =
+            selection.columns.iter().map(|&column| (column, self.guessed[column])).collect();
+        let mut rows = Rows::default();
+        let mut next = move || -> Result<Option<RecordBatch>> {
+            if !layout.next_rows(&text, &mut rows, usize::MAX)? {
+                return Ok(None);
+            }
+            let build = |(&(column, guessed), field): (&(usize, bool), &Arc<Field>)| {
+                let built = cells::build(field, guessed, layout.cells(&text, &rows, column));
+                built.map_err(|row| cells::misfit(field, guessed, text.line_at(rows.starts[row])))
+            };
+            let arrays = columns.iter().zip(schema.fields()).map(build).collect::<Result<_>>()?;
+            batch_of(Arc::clone(&schema), arrays, rows.starts.len()).map(Some)
+        };
+        Ok(Box::new(std::iter::from_fn(move || next().transpose())))
+    }
+}
