@@ -1,0 +1,96 @@
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Access, Grant, GrantKey};
+
+/// Users, roles, and what is granted to them.
+#[derive(Clone)]
+pub struct Policy<M> {
+    principals: BTreeMap<String, Principal>,
+    /// By grantee, so that a decision looks only at the grants that concern its user.
+    grants: BTreeMap<String, BTreeMap<GrantKey, Grant<M>>>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Principal {
+    pub name: String,
+    pub kind: PrincipalKind,
+    /// The roles that it holds directly.
+    pub roles: BTreeSet<String>,
+    /// What `user_attr` returns.
+    pub attributes: BTreeMap<String, String>,
+    pub password_hash: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum PrincipalKind {
+    User,
+    Role,
+}
+
+impl Principal {
+    pub fn new(name: &str, kind: PrincipalKind) -> Self {
+        Self { name: name.to_owned(), kind, roles: BTreeSet::new(), attributes: BTreeMap::new(), password_hash: None }
+    }
+}
+
+impl<M> Default for Policy<M> {
+    fn default() -> Self {
+        Self { principals: BTreeMap::new(), grants: BTreeMap::new() }
+    }
+}
+
+impl<M: Clone + Ord> Policy<M> {
+    /// What `user` may do at the time `now`, in seconds since 1970. `None` if there is no such user.
+    pub fn access(&self, user: &str, now: i64) -> Option<Access<M>> {
+        self.principal(user).filter(|principal| principal.kind == PrincipalKind::User)?;
+        Some(Access::of_user(self, user, now))
+    }
+
+    /// `name` and every role that it holds, at any depth. Cycles do no harm.
+    pub fn held_by<'a>(&'a self, name: &'a str) -> BTreeSet<&'a str> {
+        let (mut held, mut unvisited) = (BTreeSet::new(), vec![name]);
+        while let Some(name) = unvisited.pop() {
+            if held.insert(name) {
+                unvisited.extend(
+                    self.principal(name).into_iter().flat_map(|principal| &principal.roles).map(String::as_str),
+                );
+            }
+        }
+        held
+    }
+
+    pub fn principal(&self, name: &str) -> Option<&Principal> {
+        self.principals.get(name)
+    }
+
+    pub fn principals(&self) -> impl Iterator<Item = &Principal> {
+        self.principals.values()
+    }
+
+    pub fn grants(&self) -> impl Iterator<Item = &Grant<M>> {
+        self.grants.values().flat_map(BTreeMap::values)
+    }
+
+    pub fn grants_to(&self, grantee: &str) -> impl Iterator<Item = &Grant<M>> + use<'_, M> {
+        self.grants.get(grantee).into_iter().flat_map(BTreeMap::values)
+    }
+
+    pub fn put_principal(&mut self, principal: Principal) {
+        self.principals.insert(principal.name.clone(), principal);
+    }
+
+    pub fn remove_principal(&mut self, name: &str) {
+        self.principals.remove(name);
+    }
+
+    pub fn put_grant(&mut self, grant: Grant<M>) {
+        self.grants.entry(grant.key.grantee.clone()).or_default().insert(grant.key.clone(), grant);
+    }
+
+    pub fn remove_grant(&mut self, key: &GrantKey) {
+        self.grants.get_mut(&key.grantee).map(|grants| grants.remove(key));
+    }
+}
