@@ -1,0 +1,13 @@
+//! From paths to rows: finding files, checking their descriptors, and reading them as one data set.
+
+mod dataset;
+mod descriptor;
+mod locate;
+mod open;
+mod table;
+
+pub use dataset::{DataFile, Dataset};
+pub use descriptor::{Descriptor, SealedDescriptor};
+pub use locate::{Located, Partition, locate, partition_folder};
+pub use open::{Input, Opener, TextSettings};
+pub use table::open_table;

@@ -1,0 +1,165 @@
+use std::io;
+use std::sync::Arc;
+
+use arrow::datatypes::FieldRef;
+use cloakroom_formats::{ForeignKeys, Formats, Identified, InputFile, LocalFile, ReadOptions, Source, TextOptions};
+
+use super::{DataFile, Dataset, Descriptor, Located, locate};
+use crate::catalog::State;
+use crate::error::refuse;
+use crate::{Error, Result};
+
+pub type TextSettings = TextOptions;
+
+/// What to read, and what the files cannot say about themselves.
+#[derive(Clone, Default)]
+pub struct Input {
+    /// Files, folders or globs. `-` is standard input.
+    pub locations: Vec<String>,
+    pub format: Option<String>,
+    pub text: TextSettings,
+    pub foreign_keys: Arc<ForeignKeys>,
+}
+
+impl Input {
+    pub fn at(location: impl Into<String>) -> Self {
+        Self { locations: vec![location.into()], ..Self::default() }
+    }
+}
+
+/// The files of an input. It can open them again, as it must after a wrong guess at a type.
+pub struct Opener<'a> {
+    formats: &'a Formats,
+    state: Option<&'a State>,
+    format: Option<String>,
+    options: ReadOptions,
+    sources: Vec<(Located, Arc<dyn Source>)>,
+}
+
+impl<'a> Opener<'a> {
+    /// Without a state, protected files cannot be opened.
+    pub fn new(formats: &'a Formats, state: Option<&'a State>, input: &Input) -> Result<Self> {
+        let files = if input.locations == ["-"] {
+            vec![Located { path: "-".into(), partition: Vec::new() }]
+        } else {
+            locate(&input.locations)?
+        };
+        Self::of_files(formats, state, input, files)
+    }
+
+    pub fn of_files(
+        formats: &'a Formats,
+        state: Option<&'a State>,
+        input: &Input,
+        files: Vec<Located>,
+    ) -> Result<Self> {
+        let options = ReadOptions {
+            keyring: state.map(|state| Arc::clone(&state.keyring)),
+            foreign_keys: Arc::clone(&input.foreign_keys),
+            text: input.text.clone(),
+            ..ReadOptions::default()
+        };
+        let spool = |name: &str, mut stream: Box<dyn io::Read>| {
+            options.spool.store(name, |spool| Ok(io::copy(&mut stream, spool).map(drop)?))
+        };
+        let source = |file: Located| {
+            let source: Arc<dyn Source> = match file.path.metadata() {
+                _ if file.path.as_os_str() == "-" => spool("standard input", Box::new(io::stdin()))?,
+                Ok(pipe) if !pipe.is_file() => spool(&file.shown(), Box::new(std::fs::File::open(&file.path)?))?,
+                _ => Arc::new(LocalFile::open(&file.path, file.shown())?),
+            };
+            Ok((file, source))
+        };
+        let sources = files.into_iter().map(source).collect::<Result<_>>()?;
+        let format = input.format.clone();
+        Ok(Self { formats, state, format, options, sources })
+    }
+
+    /// Gives text files the types of a table's columns, after any that the user declared.
+    pub fn expecting(mut self, fields: impl IntoIterator<Item = FieldRef>) -> Self {
+        self.options.text.known_fields.extend(fields);
+        self
+    }
+
+    /// Runs `work`, and once more with types from every row if a sample gave a wrong one.
+    pub fn with_dataset<T>(&self, may_sample: bool, work: impl Fn(Dataset) -> Result<T>) -> Result<T> {
+        match work(self.open(!may_sample)?) {
+            Err(error) if may_sample && matches!(error.cause(), Error::Formats(cause) if cause.is_wrong_guess()) => {
+                work(self.open(true)?)
+            }
+            done => done,
+        }
+    }
+
+    pub fn open(&self, thorough: bool) -> Result<Dataset> {
+        let options = ReadOptions { thorough, ..self.options.clone() };
+        let identify = |(located, source): &(Located, Arc<dyn Source>)| {
+            let piped = (located.path.as_os_str() == "-").then_some("csv");
+            let identify = |format| self.formats.identify(Arc::clone(source), format, &options);
+            identify(self.format.as_deref())
+                .or_else(|error| if self.format.is_none() && piped.is_some() { identify(piped) } else { Err(error) })
+        };
+        let identified = self.sources.iter().map(identify).collect::<std::result::Result<Vec<_>, _>>()?;
+        let mut files = Vec::with_capacity(identified.len());
+        // Clear files of one format are opened together, so that they get the same types.
+        let together = |a: &Identified, b: &Identified| {
+            a.descriptor.is_none() && b.descriptor.is_none() && Arc::ptr_eq(&a.format, &b.format)
+        };
+        for run in identified.chunk_by(together) {
+            let outer = run[0]
+                .descriptor
+                .as_deref()
+                .map(|text| self.verify(text, &run[0], run[0].data_key.is_some()))
+                .transpose()?;
+            let written_from =
+                outer.as_ref().zip(self.state).map(|(descriptor, state)| state.plan(&descriptor.layout)).transpose()?;
+            let options = ReadOptions {
+                written_from: written_from.map(|plan| Arc::clone(plan.protected_schema())),
+                ..options.clone()
+            };
+            let sources: Vec<_> = run.iter().map(|file| Arc::clone(&file.source)).collect();
+            for (identified, file) in run.iter().zip(run[0].format.open_all(&sources, &options)?) {
+                let descriptor = self.descriptor(identified, &*file, outer.clone())?;
+                files.push(DataFile::new(
+                    self.sources[files.len()].0.clone(),
+                    identified.source.name(),
+                    file,
+                    descriptor,
+                )?);
+            }
+        }
+        Dataset::new(files, self.state)
+    }
+
+    /// The data key of the first file.
+    pub fn data_key(&self) -> Result<zeroize::Zeroizing<String>> {
+        let identified = self.formats.identify(Arc::clone(&self.sources[0].1), None, &self.options)?;
+        let inner = identified
+            .data_key
+            .is_none()
+            .then(|| identified.format.open_all(&[Arc::clone(&identified.source)], &self.options))
+            .transpose()?;
+        match identified.data_key.as_ref().or_else(|| inner.as_ref()?[0].data_key()) {
+            Some(key) => Ok(hex::encode(key.key.expose_secret()).into()),
+            None => refuse!("{}: Cloakroom did not encrypt it", identified.source.name()),
+        }
+    }
+
+    fn descriptor(
+        &self,
+        identified: &Identified,
+        file: &dyn InputFile,
+        outer: Option<Descriptor>,
+    ) -> Result<Option<Descriptor>> {
+        match (outer, file.descriptor()) {
+            (Some(outer), _) => Ok(Some(outer)),
+            (None, Some(text)) => self.verify(text, identified, file.data_key().is_some()).map(Some),
+            (None, None) => Ok(None),
+        }
+    }
+
+    fn verify(&self, text: &str, file: &Identified, encrypted: bool) -> Result<Descriptor> {
+        Descriptor::open(text, self.options.keyring.as_deref(), &*file.source, encrypted)
+            .map_err(|error| error.at(file.source.name()))
+    }
+}

@@ -1,0 +1,71 @@
+//! `attach`: a table over files that stay where they are.
+
+use std::sync::Arc;
+
+use tokio::task::block_in_place;
+
+use super::load::new_table;
+use super::rules::Resolved;
+use super::{Context, Report, Rules};
+use crate::catalog::{Attachment, Change, Record, State, Storage, Table};
+use crate::error::refuse;
+use crate::files::{Input, Opener};
+use crate::names::new_name;
+use crate::{Error, Result};
+
+/// With `refresh`, an attached table keeps its rules and grants, and takes the files as they are now.
+pub async fn attach(context: Context<'_>, name: &str, input: &Input, rules: &Rules, refresh: bool) -> Result<Report> {
+    let (state, name) = (context.catalog.state().await?, new_name("a table", name)?);
+    let existing = state.tables.get(&name);
+    match existing.map(|table| &table.storage) {
+        Some(Storage::Attached(_)) if refresh && !rules.is_empty() => {
+            refuse!("--overwrite keeps the table's rules; DROP TABLE {name} first to change them")
+        }
+        Some(Storage::Attached(_)) if !refresh => {
+            refuse!("the table {name} exists; give --overwrite to point it at these files")
+        }
+        Some(Storage::Stored(_)) => refuse!("the table {name} exists"),
+        _ if input.locations == ["-"] => refuse!("standard input cannot be attached"),
+        _ => {}
+    }
+    let absolute = |location: &String| Ok(std::path::absolute(location)?.to_string_lossy().into_owned());
+    let input = Input {
+        locations: input.locations.iter().map(absolute).collect::<Result<_>>()?,
+        foreign_keys: Arc::default(),
+        ..input.clone()
+    };
+    let known_fields = existing.iter().flat_map(|table| table.layout.schema.fields()).cloned();
+    let (table, mut resolved, files) = block_in_place(|| {
+        let dataset = Opener::new(context.formats, Some(&state), &input)?.expecting(known_fields).open(true)?;
+        let fixed = |layout, dropped, reason| Resolved::fixed(&state, layout, dropped, reason);
+        let resolved = match existing {
+            Some(table) => fixed(&table.layout, &table.dropped, "the table's rule"),
+            None if dataset.is_protected && !rules.is_empty() => {
+                refuse!("the files are already protected, and keep their rules")
+            }
+            None if dataset.is_protected => fixed(&dataset.layout, &[], "protected in the files"),
+            None => rules.resolve(&state, &dataset)?,
+        };
+        let attachment = Attachment {
+            locations: input.locations.clone(),
+            format: input.format.clone(),
+            text: input.text.clone(),
+            file_ids: dataset.file_ids(),
+        };
+        let table = new_table(&name, &resolved, Storage::Attached(attachment))?;
+        resolved.draft.plan(&table.layout)?;
+        let files = dataset.under(&table.layout, &table.dropped, Some(&resolved.draft))?.files.len();
+        Ok((table, resolved, files))
+    })?;
+    let decide = |current: &Arc<State>| {
+        let mut changes = resolved.take_changes(current)?;
+        let id_of = |table: &Arc<Table>| table.id.clone();
+        if current.tables.get(&name).map(id_of) != existing.map(id_of) {
+            return Err(Error::Conflict(format!("the table {name}")));
+        }
+        changes.push(Change::Put(Record::Table(Arc::new(table))));
+        Ok((changes, ()))
+    };
+    context.catalog.commit(decide).await?;
+    Ok(Report { files, decisions: resolved.decisions, ..Report::default() })
+}

@@ -1,0 +1,193 @@
+//! Output files: written in full first, and given their names only when the caller publishes them.
+
+use std::fs;
+use std::io::{self, BufWriter, Write};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use cloakroom_formats::{Codec, DataKey, Formats, OutputFormat, PendingFile, Sink, WriteSpec, sync_folder};
+use cloakroom_keys::{Keyring, random_id};
+use cloakroom_tokens::ColumnPlan;
+use tempfile::TempDir;
+
+use crate::catalog::Layout;
+use crate::error::refuse;
+use crate::files::{Descriptor, Partition, partition_folder};
+use crate::{Error, Result};
+
+#[derive(Clone)]
+pub struct Output {
+    pub destination: Destination,
+    /// By default, the one that the file's name ends in.
+    pub format: Option<String>,
+    pub codec: Option<Codec>,
+    pub overwrite: bool,
+}
+
+#[derive(Clone)]
+pub enum Destination {
+    File(PathBuf),
+    /// A new folder, with the input's partition folders for the columns that are not protected.
+    Folder(PathBuf),
+    Stdout,
+}
+
+/// How a file is protected.
+pub struct Sealing<'a> {
+    pub keyring: &'a Keyring,
+    pub layout: Layout,
+    pub plan: ColumnPlan,
+    pub encrypt: bool,
+    pub partition: Partition,
+}
+
+/// Writes the rows, given where and how, and returns their number.
+pub type Fill<'a> = &'a dyn Fn(&WriteSpec, Sink) -> Result<u64>;
+
+/// A complete file that has no name yet.
+pub struct Written {
+    pub rows: u64,
+    pub file_id: String,
+    path: PathBuf,
+    file: PendingFile,
+    sidecar: Option<String>,
+}
+
+impl Output {
+    pub fn file(path: impl Into<PathBuf>) -> Self {
+        Self { destination: Destination::File(path.into()), format: None, codec: None, overwrite: false }
+    }
+
+    /// Checks all that can be checked before any work is done.
+    pub(super) fn prepare(&self, formats: &Formats) -> Result<(Arc<dyn OutputFormat>, Option<Codec>)> {
+        let name = match &self.destination {
+            Destination::File(path) if path.is_dir() => {
+                refuse!("{} is a folder; end it with / to write into it", path.display())
+            }
+            Destination::File(path) if !self.overwrite && path.symlink_metadata().is_ok() => {
+                refuse!("{} exists; give --overwrite to replace it", path.display())
+            }
+            Destination::File(path) if path.exists() && !path.is_file() => {
+                refuse!("{} is not an ordinary file; use --out - for standard output", path.display())
+            }
+            Destination::File(path) => path.display().to_string(),
+            Destination::Folder(path) if fs::read_dir(path).is_ok_and(|mut entries| entries.next().is_some()) => {
+                refuse!("{} exists and is not empty; a folder is never replaced", path.display())
+            }
+            Destination::Folder(_) => "parquet".into(),
+            Destination::Stdout => "csv".into(),
+        };
+        let (format, codec) = formats.output_for(self.format.as_ref().unwrap_or(&name))?;
+        Ok((format, self.codec.or(codec)))
+    }
+}
+
+/// Runs `fill` with what the file needs in order to be protected, and returns its rows and descriptor.
+fn fill_sealed(
+    spec: WriteSpec,
+    sealing: &Sealing,
+    fill: Fill,
+    sink: Sink,
+) -> Result<(u64, Descriptor, crate::files::SealedDescriptor)> {
+    let Sealing { keyring, layout, plan, encrypt, partition } = sealing;
+    let descriptor =
+        Descriptor { file_id: random_id()?, encrypted: *encrypt, layout: layout.clone(), partition: partition.clone() };
+    let (sealed, key) = (descriptor.seal(keyring)?, encrypt.then(|| DataKey::generate(keyring)).transpose()?);
+    let random_columns =
+        plan.steps().iter().filter(|step| step.leaf.path.len() == 1).map(|step| step.leaf.name()).collect();
+    let rows = fill(&WriteSpec { descriptor: Some(&sealed.text), key: key.as_ref(), random_columns, ..spec }, sink)?;
+    Ok((rows, descriptor, sealed))
+}
+
+pub fn write_to_stdout(spec: WriteSpec, sealing: Option<&Sealing>, fill: Fill) -> Result<u64> {
+    let mut out = BufWriter::with_capacity(1 << 18, io::stdout());
+    // The seal of an unencrypted file comes last and goes elsewhere, so a stream has no descriptor.
+    let rows = match sealing.filter(|sealing| sealing.encrypt) {
+        Some(sealing) => fill_sealed(spec, sealing, fill, &mut out)?.0,
+        None => fill(&spec, &mut out)?,
+    };
+    out.flush()?;
+    Ok(rows)
+}
+
+impl Written {
+    pub fn create(
+        path: &Path,
+        format: &dyn OutputFormat,
+        spec: WriteSpec,
+        sealing: Option<&Sealing>,
+        fill: Fill,
+    ) -> Result<Self> {
+        let mut file = PendingFile::create(path)?;
+        let mut out = BufWriter::with_capacity(1 << 18, &mut file);
+        let filled = match sealing {
+            Some(sealing) => fill_sealed(spec, sealing, fill, &mut out)
+                .map(|(rows, descriptor, sealed)| (rows, Some((descriptor, sealed)))),
+            None => fill(&spec, &mut out).map(|rows| (rows, None)),
+        };
+        let flushed = filled.and_then(|filled| Ok(out.flush().map(|()| filled)?));
+        drop(out);
+        let (rows, sealed) = flushed.map_err(|error| match error {
+            Error::Io(_) | Error::Formats(cloakroom_formats::Error::Io(_)) => error.at(path.display().to_string()),
+            other => other,
+        })?;
+        let (mut file_id, mut sidecar) = (String::new(), None);
+        if let Some((descriptor, mut sealed)) = sealed {
+            if !descriptor.encrypted {
+                sealed.finish(&mut file, format.holds_descriptor())?;
+                sidecar = (!format.holds_descriptor()).then_some(sealed.text);
+            }
+            file_id = descriptor.file_id;
+        }
+        Ok(Self { rows, file_id, path: path.to_owned(), file, sidecar })
+    }
+
+    /// The descriptor goes first: alone it is harmless, while tokens without it could be tokenized again.
+    pub fn publish(self, overwrite: bool) -> Result<()> {
+        let mut sidecar_path = self.path.into_os_string();
+        sidecar_path.push(Formats::SIDECAR);
+        let sidecar_path = Path::new(&sidecar_path);
+        if let Some(text) = &self.sidecar {
+            let mut sidecar = PendingFile::create(sidecar_path)?;
+            writeln!(sidecar, "{text}")?;
+            sidecar.publish(true)?;
+        }
+        self.file.publish(overwrite)?;
+        if self.sidecar.is_none() && sidecar_path.exists() {
+            fs::remove_file(sidecar_path).map_err(Error::at_path(sidecar_path))?;
+        }
+        Ok(())
+    }
+}
+
+/// A folder that is filled under a hidden name, and then renamed.
+pub struct PendingFolder {
+    hidden: TempDir,
+    path: PathBuf,
+}
+
+impl PendingFolder {
+    pub fn create(path: &Path) -> Result<Self> {
+        let path = std::path::absolute(path)?.components().collect::<PathBuf>();
+        let parent = path.parent().unwrap_or(Path::new("/"));
+        let hidden = tempfile::Builder::new()
+            .prefix(".cloakroom-partial-")
+            .tempdir_in(parent)
+            .map_err(Error::at_path(parent))?;
+        Ok(Self { hidden, path })
+    }
+
+    /// Makes a partition's folder, and returns the path of its file.
+    pub fn place(&self, partition: &Partition, file_name: &str) -> Result<PathBuf> {
+        let folder = self.hidden.path().join(partition_folder(partition));
+        fs::create_dir_all(&folder)?;
+        folder.ancestors().take(partition.len() + 1).try_for_each(sync_folder)?;
+        Ok(folder.join(file_name))
+    }
+
+    pub fn publish(mut self) -> Result<()> {
+        fs::rename(self.hidden.path(), &self.path).map_err(Error::at_path(&self.path))?;
+        self.hidden.disable_cleanup(true);
+        Ok(sync_folder(self.path.parent().unwrap_or(Path::new("/")))?)
+    }
+}

@@ -1,0 +1,154 @@
+//! Samples files, and says which of their columns look sensitive.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::sync::Arc;
+
+use arrow::array::UInt32Array;
+use arrow::compute::take_record_batch;
+use cloakroom_formats::{Formats, Selection, in_order};
+use cloakroom_tokens::detect::{self, Finding, Sample};
+use cloakroom_tokens::{Leaf, leaf_values, leaves};
+
+use super::{Decision, shared_keys};
+use crate::Result;
+use crate::files::{Dataset, Input, Located, Opener, locate};
+use crate::names::Paths;
+
+const SAMPLE_ROWS: usize = 8192;
+/// Wide tables get fewer rows.
+const SAMPLE_CELLS: usize = 1 << 20;
+const SAMPLE_SPLITS: usize = 16;
+/// With fewer splits than this, their first rows are not spread enough, so they are read through.
+const FEW_SPLITS: usize = 4;
+
+/// The findings for each file, or for each folder of like files. It prints as a rules file.
+pub struct ScanReport {
+    pub sections: Vec<(String, Vec<Decision>)>,
+}
+
+pub struct Scanned {
+    pub name: String,
+    pub paths: Paths,
+    pub columns: Vec<(Sample, Option<Finding>)>,
+}
+
+/// Needs no home, and refuses files that are protected already.
+pub fn scan(formats: &Formats, input: &Input) -> Result<ScanReport> {
+    let mut scanned = Vec::new();
+    for (name, opener) in tables(formats, input)? {
+        scanned.push(opener.with_dataset(true, |dataset| {
+            Ok(Scanned {
+                name: name.clone(),
+                paths: Paths::of(&dataset.layout.schema),
+                columns: examine(&dataset, |_| true)?,
+            })
+        })?);
+    }
+    let shared = shared_keys::propose(&scanned);
+    let section = |(file, scanned): (usize, &Scanned)| {
+        let decision = |(column, (sample, finding)): (usize, &(Sample, Option<Finding>))| {
+            let found = finding
+                .as_ref()
+                .map(|found| (found.protection.to_owned(), format!("{}: {}", found.kind, found.reason)));
+            let (treatment, reason) = shared.get(&(file, column)).cloned().or(found)?;
+            Some(Decision { column: scanned.paths.spell(&sample.path), treatment, reason })
+        };
+        (scanned.name.clone(), scanned.columns.iter().enumerate().filter_map(decision).collect())
+    };
+    Ok(ScanReport { sections: scanned.iter().enumerate().map(section).collect() })
+}
+
+/// The files of a folder are one table if they have the same columns, and else a table each.
+fn tables<'a>(formats: &'a Formats, input: &Input) -> Result<Vec<(String, Opener<'a>)>> {
+    if input.locations == ["-"] {
+        return Ok(vec![("-".into(), Opener::new(formats, None, input)?)]);
+    }
+    let mut folders: BTreeMap<_, Vec<Located>> = BTreeMap::new();
+    for file in locate(&input.locations)? {
+        let folder = file.path.ancestors().nth(1 + file.partition.len()).unwrap_or(Path::new(""));
+        folders.entry(folder.to_owned()).or_default().push(file);
+    }
+    let mut tables = Vec::new();
+    for (folder, mut files) in folders {
+        // A folder of data often holds a licence or a readme as well.
+        let is_notes = |file: &Located| {
+            file.path.extension().is_none_or(|ending| ending == "txt" || ending == "md") && file.partition.is_empty()
+        };
+        if !files.iter().all(is_notes) {
+            files.retain(|file| !is_notes(file) || input.locations.iter().any(|named| Path::new(named) == file.path));
+        }
+        let opener = |files| Opener::of_files(formats, None, input, files);
+        let columns = |file: &Located| {
+            opener(vec![file.clone()])?.open(false).map(|dataset| Paths::of(dataset.schema()).sorted())
+        };
+        let first = (files.len() > 1).then(|| columns(&files[0])).transpose()?;
+        let alike =
+            first.is_some() && files.iter().all(|file| !file.partition.is_empty() || columns(file).ok() == first);
+        match alike.then(|| opener(files.clone())).transpose()? {
+            Some(all) => tables.push((std::path::absolute(folder.join("."))?.components().collect(), all)),
+            None => {
+                for file in files {
+                    tables.push((Path::new(&file.shown()).to_owned(), opener(vec![file])?));
+                }
+            }
+        }
+    }
+    // Each is named by the shortest ending of its path that is its own.
+    let paths: Vec<std::path::PathBuf> = tables.iter().map(|(path, _)| path.clone()).collect();
+    let name = |path: &Path| {
+        let endings = path.ancestors().skip(1).filter_map(|above| path.strip_prefix(above).ok());
+        endings
+            .into_iter()
+            .find(|ending| paths.iter().filter(|other| other.ends_with(ending)).count() == 1)
+            .unwrap_or(path)
+            .display()
+            .to_string()
+    };
+    Ok(tables.into_iter().map(|(path, opener)| (name(&path), opener)).collect())
+}
+
+/// Samples the leaves that `wanted` picks, from rows spread over the data set, and judges them.
+pub fn examine(dataset: &Dataset, wanted: impl Fn(&Leaf) -> bool) -> Result<Vec<(Sample, Option<Finding>)>> {
+    dataset.require_clear()?;
+    let schema = dataset.schema();
+    let picked: Vec<Leaf> = leaves(schema).into_iter().filter(wanted).collect();
+    let mut columns: Vec<usize> = picked.iter().filter_map(|leaf| schema.index_of(&leaf.path[0]).ok()).collect();
+    columns.dedup();
+    let selection = Selection { schema: Arc::new(schema.project(&columns)?), columns };
+    let all: Vec<_> = dataset.splits().filter(|_| !picked.is_empty()).collect();
+    let count = all.len().min(SAMPLE_SPLITS);
+    let rows_each = SAMPLE_ROWS.min(SAMPLE_CELLS / picked.len().max(1)).div_ceil(count.max(1)) as u64;
+    // The first and the last are among them.
+    let splits = (0..count).map(|at| all[at * (all.len() - 1) / (count - 1).max(1)]);
+    let read = |(file, split): (usize, &cloakroom_formats::Split)| {
+        let batches = dataset.read(file, split, &selection)?.take(if count < FEW_SPLITS { usize::MAX } else { 1 });
+        // Text does not know its rows, but has at least this many bytes for each.
+        let rows = split.rows.unwrap_or((split.bytes.end - split.bytes.start) / (4 * schema.fields().len() as u64));
+        Ok(batches.map(move |batch| {
+            let batch = batch?;
+            let step = if count < FEW_SPLITS { rows } else { batch.num_rows() as u64 }.div_ceil(rows_each).max(1);
+            Ok(take_record_batch(
+                &batch,
+                &UInt32Array::from_iter_values((0..batch.num_rows() as u32).step_by(step as usize)),
+            )?)
+        }))
+    };
+    let mut samples: Vec<Sample> =
+        picked.iter().map(|leaf| Sample::new(leaf.path.clone(), leaf.field.data_type())).collect();
+    std::thread::scope(|scope| -> Result<()> {
+        for batch in in_order(scope, splits, 4, read) {
+            let batch = batch?;
+            let mut columns = batch.schema_ref().fields().iter().zip(batch.columns()).peekable();
+            for sample in &mut samples {
+                columns.next_if(|(field, _)| *field.name() != sample.path[0]);
+                if let Some((field, column)) = columns.peek() {
+                    sample.extend(&leaf_values(field, column, &sample.path[1..])?);
+                }
+            }
+        }
+        Ok(())
+    })?;
+    let findings = detect::examine(&samples);
+    Ok(samples.into_iter().zip(findings).collect())
+}

@@ -1,0 +1,284 @@
+//! The grammar of the administrative statements.
+
+use std::str::FromStr;
+
+use arrow::compute::kernels::cast_utils::string_to_datetime;
+use cloakroom_policies::{Effect, PrincipalKind, Privilege};
+use cloakroom_tokens::Mask;
+use datafusion::sql::sqlparser::parser::{Parser, ParserError};
+use datafusion::sql::sqlparser::tokenizer::Token;
+use zeroize::Zeroizing;
+
+use super::{Alteration, Droppable, Object, Options, Settings, Show, Terms};
+use crate::sql::statement::{Kind, check_depth};
+
+type Parsed<T> = Result<T, ParserError>;
+
+const PRIVILEGES: [(&str, Privilege); 5] = [
+    ("select", Privilege::Select),
+    ("reveal", Privilege::Reveal),
+    ("tokenize", Privilege::Tokenize),
+    ("lookup", Privilege::Lookup),
+    ("admin", Privilege::Admin),
+];
+
+/// Words that would be read as privileges, now or in a later release, so no role may have them as its name.
+pub const PRIVILEGE_WORDS: [&str; 11] =
+    ["select", "reveal", "tokenize", "lookup", "admin", "insert", "update", "delete", "create", "all", "role"];
+
+pub fn starts_statement(parser: &Parser) -> bool {
+    let word = |at| word_at(parser, at).unwrap_or_default();
+    matches!(
+        (word(0).as_str(), word(1).as_str()),
+        ("grant" | "deny" | "revoke" | "show" | "describe" | "desc", _)
+            | ("create" | "drop", "user" | "role" | "element")
+            | ("alter", "user")
+            | ("drop", "table")
+    )
+}
+
+pub fn parse(parser: &mut Parser) -> Parsed<Kind> {
+    let mut words = Words(parser);
+    let alteration = match words.next_word()?.as_str() {
+        "show" => return words.show().map(Kind::Show),
+        "describe" | "desc" => return Ok(Kind::Show(Show::Columns(words.table()?))),
+        "create" => words.create()?,
+        "alter" => words
+            .expect("user")
+            .and_then(|()| Ok(Alteration::AlterUser { name: words.name()?, settings: words.settings()? }))?,
+        "drop" => words.drop()?,
+        "grant" => words.privileges(Some(Effect::Grant))?,
+        "deny" => words.privileges(Some(Effect::Deny))?,
+        _ => words.privileges(None)?,
+    };
+    Ok(Kind::Change(Box::new(alteration)))
+}
+
+fn word_at(parser: &Parser, at: usize) -> Option<String> {
+    match parser.peek_nth_token(at).token {
+        Token::Word(word) if word.quote_style.is_none() => Some(word.value.to_lowercase()),
+        _ => None,
+    }
+}
+
+/// Most of our keywords are not the parser's, so they are matched as words.
+struct Words<'a, 'b>(&'a mut Parser<'b>);
+
+impl Words<'_, '_> {
+    fn show(&mut self) -> Parsed<Show> {
+        Ok(match () {
+            _ if self.take("tables") => Show::Tables,
+            _ if self.take("elements") => Show::Elements,
+            _ if self.take("users") => Show::Principals(PrincipalKind::User),
+            _ if self.take("roles") => Show::Principals(PrincipalKind::Role),
+            _ if self.take("columns from") => Show::Columns(self.table()?),
+            _ if self.take("grants") => Show::Grants { of: self.take("for").then(|| self.name()).transpose()? },
+            _ => return self.expected("TABLES, COLUMNS FROM, ELEMENTS, USERS, ROLES or GRANTS"),
+        })
+    }
+
+    fn create(&mut self) -> Parsed<Alteration> {
+        let (what, if_absent, name) = (self.next_word()?, self.take("if not exists"), self.name()?);
+        Ok(match what.as_str() {
+            "user" => Alteration::Create { kind: PrincipalKind::User, name, settings: self.settings()?, if_absent },
+            "role" => Alteration::Create { kind: PrincipalKind::Role, name, settings: Settings::default(), if_absent },
+            _ => {
+                self.expect("as")?;
+                let scheme = self.name()?;
+                let has_options = self.take("with") || self.0.peek_token().token == Token::LParen;
+                Alteration::CreateElement {
+                    name,
+                    scheme,
+                    options: if has_options { self.options()? } else { Options::new() },
+                    if_absent,
+                }
+            }
+        })
+    }
+
+    fn drop(&mut self) -> Parsed<Alteration> {
+        let what = match self.next_word()?.as_str() {
+            "user" => Droppable::Principal(PrincipalKind::User),
+            "role" => Droppable::Principal(PrincipalKind::Role),
+            "element" => Droppable::Element,
+            _ => Droppable::Table,
+        };
+        Ok(Alteration::Drop { what, if_present: self.take("if exists"), name: self.name()? })
+    }
+
+    fn settings(&mut self) -> Parsed<Settings> {
+        let mut settings = Settings::default();
+        loop {
+            let introduced = self.take("with") || self.take("set");
+            if self.take("password") {
+                let _optional = self.0.consume_token(&Token::Eq);
+                settings.password = Some(self.text("a password in single quotes")?);
+            } else if introduced {
+                settings.attributes.extend(self.options()?);
+            } else {
+                return Ok(settings);
+            }
+        }
+    }
+
+    /// `(a = 1, b = 'x', c)`, where `c` is true. The parentheses may be left out.
+    fn options(&mut self) -> Parsed<Options> {
+        let enclosed = self.0.consume_token(&Token::LParen);
+        let options = self.list(|words| {
+            let name = words.name()?;
+            let has_sign = words.0.consume_token(&Token::Eq) || words.0.consume_token(&Token::RArrow);
+            if !has_sign && matches!(words.0.peek_token().token, Token::Comma | Token::RParen) {
+                return Ok((name, Some("true".to_owned().into())));
+            }
+            let sign = if words.0.consume_token(&Token::Minus) { "-" } else { "" };
+            let value = match words.0.peek_token().token {
+                Token::Number(digits, _) => Some(format!("{sign}{digits}")),
+                Token::SingleQuotedString(text) if sign.is_empty() => Some(text),
+                Token::Word(word) if sign.is_empty() => Some(word.value.to_lowercase()).filter(|word| word != "null"),
+                _ => return words.expected("a value"),
+            };
+            words.0.next_token();
+            Ok((name, value.map(Zeroizing::new)))
+        })?;
+        enclosed.then(|| self.0.expect_token(&Token::RParen)).transpose()?;
+        Ok(options)
+    }
+
+    fn privileges(&mut self, effect: Option<Effect>) -> Parsed<Alteration> {
+        let preposition = if effect.is_some() { "to" } else { "from" };
+        let is_role =
+            self.take("role") || word_at(self.0, 0).is_none_or(|word| !PRIVILEGE_WORDS.contains(&word.as_str()));
+        if is_role && effect != Some(Effect::Deny) {
+            let roles = self.list(Self::name)?;
+            self.expect(preposition)?;
+            return Ok(Alteration::Roles { roles, members: self.list(Self::name)?, give: effect.is_some() });
+        }
+        let privileges = self.list(|words| match PRIVILEGES.iter().find(|(word, _)| words.take(word)) {
+            Some((_, privilege)) => Ok(*privilege),
+            None => words.expected("SELECT, REVEAL, TOKENIZE, LOOKUP or ADMIN"),
+        })?;
+        let on = match () {
+            _ if self.take("on element") => Object::Element(self.name()?),
+            _ if self.take("on") => Object::Table { name: self.table()?, columns: self.columns()? },
+            _ => Object::Everything,
+        };
+        self.expect(preposition)?;
+        let grantees = self.list(Self::name)?;
+        Ok(Alteration::Privileges { effect, privileges, on, grantees, terms: self.terms()? })
+    }
+
+    fn columns(&mut self) -> Parsed<Vec<Vec<String>>> {
+        if !self.0.consume_token(&Token::LParen) {
+            return Ok(Vec::new());
+        }
+        let columns = self.list(|words| {
+            let mut path = vec![words.0.parse_identifier()?.value];
+            while words.0.consume_token(&Token::Period) {
+                path.push(words.0.parse_identifier()?.value);
+            }
+            Ok(path)
+        })?;
+        self.0.expect_token(&Token::RParen).map(|_| columns)
+    }
+
+    fn terms(&mut self) -> Parsed<Terms> {
+        let mut terms = Terms::default();
+        loop {
+            if terms.row_filter.is_none() && self.take("where") {
+                let filter = self.0.parse_expr()?;
+                check_depth(&filter).map_err(|_| ParserError::RecursionLimitExceeded)?;
+                terms.row_filter = Some(filter.to_string());
+            } else if terms.mask.is_none() && self.take("masked with") {
+                terms.mask = Some(self.mask()?);
+            } else if terms.until.is_none() && self.take("until") {
+                let (expected, place) = ("a date or a time in quotes, as in '2030-01-01'", self.0.peek_token());
+                let until = string_to_datetime(&chrono::Utc, &self.text(expected)?)
+                    .or_else(|_| self.0.expected(expected, place))?;
+                terms.until = Some(until.timestamp());
+            } else {
+                return Ok(terms);
+            }
+        }
+    }
+
+    fn mask(&mut self) -> Parsed<Mask> {
+        let simple = [Mask::Redact, Mask::Null, Mask::Hash, Mask::Token, Mask::Year, Mask::Age];
+        if let Some(mask) = simple.into_iter().find(|mask| self.take(&mask.to_string())) {
+            let _optional = self.0.consume_tokens(&[Token::LParen, Token::RParen]);
+            return Ok(mask);
+        }
+        let Some(name) = ["first", "last", "bucket", "shift"].into_iter().find(|name| self.take(name)) else {
+            return self.expected(
+                "a mask: first(n), last(n), redact, null, hash, token, year, age, bucket(n) or shift(days, BY column)",
+            );
+        };
+        self.0.expect_token(&Token::LParen)?;
+        let mask = match name {
+            "first" => Mask::First(self.number("a number from 1 to 255")?),
+            "last" => Mask::Last(self.number("a number from 1 to 255")?),
+            "bucket" => Mask::Bucket(self.number("a whole number above 0")?),
+            _ => {
+                let days = self.number::<std::num::NonZeroU16>("a number of days from 1 to 65535")?.into();
+                let _optional = self.0.consume_token(&Token::Comma);
+                self.expect("by")?;
+                Mask::Shift { days, by: self.0.parse_identifier()?.value }
+            }
+        };
+        self.0.expect_token(&Token::RParen).map(|_| mask)
+    }
+
+    fn table(&mut self) -> Parsed<String> {
+        let _optional = self.take("table");
+        self.name()
+    }
+
+    fn name(&mut self) -> Parsed<String> {
+        Ok(self.0.parse_identifier()?.value.to_lowercase())
+    }
+
+    fn number<T: FromStr>(&mut self, expected: &str) -> Parsed<T> {
+        let token = self.0.next_token();
+        let number = if let Token::Number(digits, _) = &token.token { digits.parse().ok() } else { None };
+        number.map_or_else(|| self.0.expected(expected, token), Ok)
+    }
+
+    fn text(&mut self, expected: &str) -> Parsed<Zeroizing<String>> {
+        let token = self.0.next_token();
+        if let Token::SingleQuotedString(text) = token.token {
+            Ok(text.into())
+        } else {
+            self.0.expected(expected, token)
+        }
+    }
+
+    fn list<T>(&mut self, mut item: impl FnMut(&mut Self) -> Parsed<T>) -> Parsed<Vec<T>> {
+        let mut items = vec![item(self)?];
+        while self.0.consume_token(&Token::Comma) {
+            items.push(item(self)?);
+        }
+        Ok(items)
+    }
+
+    /// Takes all the words of `phrase`, or none.
+    fn take(&mut self, phrase: &str) -> bool {
+        let found = phrase.split(' ').enumerate().all(|(at, word)| word_at(self.0, at).as_deref() == Some(word));
+        if found {
+            phrase.split(' ').for_each(|_| self.0.advance_token());
+        }
+        found
+    }
+
+    fn expect(&mut self, phrase: &str) -> Parsed<()> {
+        if self.take(phrase) { Ok(()) } else { self.expected(&phrase.to_uppercase()) }
+    }
+
+    fn next_word(&mut self) -> Parsed<String> {
+        let word = word_at(self.0, 0).map_or_else(|| self.expected("a keyword"), Ok)?;
+        self.0.advance_token();
+        Ok(word)
+    }
+
+    fn expected<T>(&self, what: &str) -> Parsed<T> {
+        self.0.expected(what, self.0.peek_token())
+    }
+}

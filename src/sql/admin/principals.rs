@@ -1,0 +1,107 @@
+use argon2::{Argon2, PasswordHasher};
+use cloakroom_policies::{Principal, PrincipalKind};
+
+use super::parse::PRIVILEGE_WORDS;
+use super::{Decided, Settings};
+use crate::catalog::{Change, Record, RecordId, State};
+use crate::error::refuse;
+use crate::names::new_name;
+use crate::sql::caller::OPERATOR;
+use crate::{Error, Result};
+
+pub fn create(state: &State, kind: PrincipalKind, name: &str, settings: &Settings, if_absent: bool) -> Result<Decided> {
+    let name = new_name("a user or a role", name)?;
+    match state.policy.principal(&name) {
+        Some(existing) if existing.kind == kind && if_absent => {
+            return Ok((Vec::new(), format!("the {} {name} exists already", noun(kind))));
+        }
+        Some(existing) => refuse!("there is a {} {name} already", noun(existing.kind)),
+        None if name == OPERATOR || (kind == PrincipalKind::Role && PRIVILEGE_WORDS.contains(&name.as_str())) => {
+            refuse!("{name} is a reserved word, and cannot name a {}", noun(kind))
+        }
+        None => {}
+    }
+    Ok((vec![put(with_settings(Principal::new(&name, kind), settings)?)], format!("created the {} {name}", noun(kind))))
+}
+
+pub fn alter(state: &State, name: &str, settings: &Settings) -> Result<Decided> {
+    if settings.password.is_none() && settings.attributes.is_empty() {
+        refuse!("ALTER USER takes PASSWORD '…' or SET attribute = '…'");
+    }
+    Ok((
+        vec![put(with_settings(find(state, name, Some(PrincipalKind::User))?.clone(), settings)?)],
+        format!("changed the user {name}"),
+    ))
+}
+
+/// Its grants and memberships go too, so that a later namesake inherits nothing.
+pub fn drop(state: &State, kind: PrincipalKind, name: &str) -> Result<Decided> {
+    find(state, name, Some(kind))?;
+    let grants = state.policy.grants_to(name).map(|grant| RecordId::Grant(grant.key.clone()));
+    let mut changes: Vec<Change> = grants.chain([RecordId::Principal(name.to_owned())]).map(Change::Remove).collect();
+    for mut member in state.policy.principals().filter(|member| member.roles.contains(name)).cloned() {
+        member.roles.remove(name);
+        changes.push(put(member));
+    }
+    Ok((changes, format!("dropped the {} {name}", noun(kind))))
+}
+
+pub fn assign(state: &State, roles: &[String], members: &[String], give: bool) -> Result<Decided> {
+    let mut changes = Vec::new();
+    for name in members {
+        let mut member = find(state, name, None)?.clone();
+        for role in roles {
+            find(state, role, Some(PrincipalKind::Role))?;
+            if give && state.policy.held_by(role).contains(name.as_str()) {
+                refuse!("{role} holds {name}, so {name} cannot hold {role}");
+            } else if give {
+                member.roles.insert(role.clone());
+            } else if !member.roles.remove(role) {
+                refuse!(
+                    "{name} does not hold {role} directly, so nothing would be revoked; SHOW USERS and SHOW ROLES list what each holds"
+                );
+            }
+        }
+        changes.push(put(member));
+    }
+    let (roles, members) = (roles.join(", "), members.join(", "));
+    Ok((
+        changes,
+        if give { format!("granted {roles} to {members}") } else { format!("revoked {roles} from {members}") },
+    ))
+}
+
+pub fn find<'a>(state: &'a State, name: &str, kind: Option<PrincipalKind>) -> Result<&'a Principal> {
+    let found = state.policy.principal(name).filter(|principal| kind.is_none_or(|kind| principal.kind == kind));
+    found.ok_or_else(|| Error::Invalid(format!("there is no {} {name:?}", kind.map_or("user or role", noun))))
+}
+
+fn with_settings(mut user: Principal, settings: &Settings) -> Result<Principal> {
+    if let Some(password) = &settings.password {
+        if password.is_empty() {
+            refuse!("a password cannot be empty");
+        }
+        let hash = Argon2::default()
+            .hash_password(password.as_bytes())
+            .map_err(|_| Error::Invalid("the password could not be hashed".into()))?;
+        user.password_hash = Some(hash.to_string());
+    }
+    for (name, value) in &settings.attributes {
+        match value {
+            Some(value) => user.attributes.insert(name.clone(), value.to_string()),
+            None => user.attributes.remove(name),
+        };
+    }
+    Ok(user)
+}
+
+fn put(principal: Principal) -> Change {
+    Change::Put(Record::Principal(principal))
+}
+
+fn noun(kind: PrincipalKind) -> &'static str {
+    match kind {
+        PrincipalKind::User => "user",
+        PrincipalKind::Role => "role",
+    }
+}

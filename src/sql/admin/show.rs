@@ -1,0 +1,165 @@
+//! SHOW and DESCRIBE. Each lists only what its caller may know of.
+
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, RecordBatch, StringArray};
+use cloakroom_policies::{self as policies, Grant, Privilege, Scope};
+use cloakroom_tokens::Mask;
+use futures::StreamExt;
+
+use super::elements::columns_of;
+use super::{Show, principals, require_administrator};
+use crate::Result;
+use crate::catalog::Storage;
+use crate::sql::view::{ColumnView, LeafView, TableView};
+use crate::sql::{Caller, Rows};
+
+type Row<const N: usize> = [Option<String>; N];
+
+pub fn show(what: &Show, caller: &Caller) -> Result<Rows> {
+    let (state, is_administrator) = (&caller.state, caller.access.is_administrator());
+    match what {
+        Show::Tables => {
+            let visible = state.tables.values().filter(|table| is_administrator || caller.table(&table.name).is_ok());
+            let kind = |storage: &Storage| {
+                if matches!(storage, Storage::Stored(_)) { "stored" } else { "attached" }.to_owned()
+            };
+            rows(["table", "kind"], visible.map(|table| [Some(table.name.clone()), Some(kind(&table.storage))]))
+        }
+        Show::Columns(table) => {
+            let columns = TableView::new(caller, table)?.columns.iter().map(describe).collect::<Result<Vec<_>>>()?;
+            rows(["column", "type", "element", "shown_as"], columns.into_iter().flatten())
+        }
+        Show::Elements => {
+            let is_known = |name: &str| {
+                is_administrator
+                    || caller
+                        .access
+                        .grants()
+                        .any(|grant| matches!(&grant.key.scope, Scope::Element(granted) if granted == name))
+            };
+            let known = state.elements.values().filter(|element| is_known(&element.name));
+            rows(
+                ["element", "scheme", "key_version", "columns"],
+                known.map(|element| {
+                    let columns = is_administrator.then(|| list(columns_of(state, &element.name))).flatten();
+                    [
+                        Some(element.name.clone()),
+                        Some(element.scheme.to_string()),
+                        Some(element.key_version.to_string()),
+                        columns,
+                    ]
+                }),
+            )
+        }
+        Show::Principals(kind) => {
+            require_administrator(caller)?;
+            rows(
+                ["name", "roles", "attributes"],
+                state.policy.principals().filter(|principal| principal.kind == *kind).map(|principal| {
+                    let attributes = principal.attributes.iter().map(|(name, value)| format!("{name} = {value}"));
+                    [Some(principal.name.clone()), list(principal.roles.iter().cloned()), list(attributes)]
+                }),
+            )
+        }
+        Show::Grants { of } => grants(caller, of.as_deref()),
+    }
+}
+
+/// Others see their own grants. A denial or a filter could tell them of what is hidden.
+fn grants(caller: &Caller, of: Option<&str>) -> Result<Rows> {
+    let header = ["grantee", "effect", "privilege", "on", "column", "mask", "where", "until"];
+    if !caller.access.is_administrator() && of.is_none_or(|name| name == caller.name) {
+        let is_visible = |grant: &&Grant<Mask>| match &grant.key.scope {
+            Scope::Table { name, path } => caller
+                .table(name)
+                .is_ok_and(|(_, access)| path.first().is_none_or(|column| !access.hidden.contains(column))),
+            _ => true,
+        };
+        return rows(header, caller.access.grants().filter(is_visible).map(|grant| grant_row(grant, false)));
+    }
+    require_administrator(caller)?;
+    let policy = &caller.state.policy;
+    let holders =
+        of.map(|name| principals::find(&caller.state, name, None).map(|_| policy.held_by(name))).transpose()?;
+    let concerns = |grantee: &String| holders.as_ref().is_none_or(|holders| holders.contains(grantee.as_str()));
+    let memberships = policy.principals().filter(|member| concerns(&member.name)).flat_map(|member| {
+        member.roles.iter().map(|role| {
+            [
+                Some(member.name.clone()),
+                Some("GRANT".into()),
+                Some("ROLE".into()),
+                Some(role.clone()),
+                None,
+                None,
+                None,
+                None,
+            ]
+        })
+    });
+    rows(
+        header,
+        policy
+            .grants()
+            .filter(|grant| concerns(&grant.key.grantee))
+            .map(|grant| grant_row(grant, true))
+            .chain(memberships),
+    )
+}
+
+fn grant_row(Grant { key, mask, until }: &Grant<Mask>, in_full: bool) -> Row<8> {
+    let (on, column) = match &key.scope {
+        Scope::Everything => (None, None),
+        Scope::Element(name) => (Some(format!("ELEMENT {name}")), None),
+        Scope::Table { name, path } => (Some(name.clone()), (!path.is_empty()).then(|| path.join("."))),
+    };
+    let word = |word: &dyn std::fmt::Debug| Some(format!("{word:?}").to_uppercase());
+    let mask = mask
+        .as_ref()
+        .map(|mask| if in_full { mask.to_string() } else { mask_name(mask) })
+        .filter(|_| key.privilege == Privilege::Reveal);
+    let filter = key.row_filter.clone().map(|filter| if in_full { filter } else { "(some rows)".into() });
+    let until = until
+        .and_then(|until| chrono::DateTime::from_timestamp(until, 0))
+        .map(|until| until.format("%Y-%m-%dT%H:%M:%SZ").to_string());
+    [Some(key.grantee.clone()), word(&key.effect), word(&key.privilege), on, column, mask, filter, until]
+}
+
+/// Without the column that `shift` goes by, which may be hidden.
+fn mask_name(mask: &Mask) -> String {
+    if let Mask::Shift { days, .. } = mask { format!("shift({days})") } else { mask.to_string() }
+}
+
+/// A row for the column, and one for each protected leaf inside it.
+fn describe(column: &ColumnView) -> Result<Vec<Row<4>>> {
+    let protection = |leaf: &LeafView| {
+        let shown = leaf.revealed.as_ref().map_or("token".to_owned(), |revealed| {
+            let rows = if revealed.rows == policies::Rows::All { "" } else { ", NULL on some rows" };
+            revealed.mask.as_ref().map_or("clear".into(), |mask| format!("mask {}", mask_name(mask))) + rows
+        });
+        [Some(leaf.step.element.name().to_owned()), Some(shown)]
+    };
+    let is_whole = |leaf: &&LeafView| leaf.step.leaf.path.len() == 1;
+    let [element, shown] = column
+        .leaves
+        .iter()
+        .find(is_whole)
+        .map_or([None, column.leaves.is_empty().then(|| "clear".into())], protection);
+    let mut rows = vec![[Some(column.stored.name().clone()), Some(column.shown_type()?.to_string()), element, shown]];
+    rows.extend(column.leaves.iter().filter(|leaf| !is_whole(leaf)).map(|leaf| {
+        let [element, shown] = protection(leaf);
+        [Some(leaf.step.leaf.name()), None, element, shown]
+    }));
+    Ok(rows)
+}
+
+fn list(items: impl Iterator<Item = String>) -> Option<String> {
+    items.reduce(|list, item| list + ", " + &item)
+}
+
+fn rows<const N: usize>(header: [&str; N], rows: impl Iterator<Item = Row<N>>) -> Result<Rows> {
+    let rows: Vec<Row<N>> = rows.collect();
+    let column = |at: usize| Arc::new(rows.iter().map(|row| row[at].as_deref()).collect::<StringArray>()) as ArrayRef;
+    let batch = RecordBatch::try_from_iter_with_nullable((0..N).map(|at| (header[at], column(at), true)))?;
+    Ok(Rows { schema: batch.schema(), batches: futures::stream::iter([Ok(batch)]).boxed() })
+}

@@ -1,0 +1,244 @@
+//! A table as one caller sees it: the barrier, and above it the expressions that reveal and mask.
+
+use std::collections::{BTreeSet, HashMap};
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, AsArray, Int32Array, new_empty_array};
+use arrow::datatypes::{DataType, Field, Schema};
+use chrono::NaiveDate;
+use cloakroom_policies::{ColumnAccess, MayReveal, Rows, TableAccess, View};
+use cloakroom_tokens::{ColumnPlan, Mask, MaskInputs, Step};
+use datafusion::catalog::TableProvider;
+use datafusion::common::{self, Column, TableReference};
+use datafusion::datasource::{ViewTable, provider_as_source};
+use datafusion::logical_expr::{Expr, LogicalPlanBuilder};
+
+use super::barrier::{Barrier, Output, Supply};
+use super::functions::{Function, Role};
+use super::guard::{Mark, Marks, Seen};
+use super::row_filter::RowFilter;
+use super::spelling::Spellings;
+use super::{Caller, Storage};
+use crate::catalog::Table;
+use crate::{Error, Result};
+
+pub struct TableView {
+    pub table: Arc<Table>,
+    plan: ColumnPlan,
+    rows: Rows,
+    pub columns: Vec<ColumnView>,
+}
+
+/// A column that exists for the caller.
+pub struct ColumnView {
+    /// Its place in the table.
+    index: usize,
+    /// As stored, with tokens.
+    pub stored: Field,
+    pub leaves: Vec<LeafView>,
+}
+
+#[derive(Clone)]
+pub struct LeafView {
+    pub step: Step,
+    lookup: bool,
+    /// `None` where the caller sees the token.
+    pub revealed: Option<Revealed>,
+}
+
+#[derive(Clone)]
+pub struct Revealed {
+    pub mask: Option<Mask>,
+    pub rows: Rows,
+    _proof: MayReveal,
+}
+
+impl TableView {
+    pub fn new(caller: &Caller, name: &str) -> Result<Self> {
+        let (table, TableAccess { rows, hidden, columns: decisions, .. }) = caller.table(name)?;
+        let plan = caller.state.plan(&table.layout)?;
+        let mut leaves: HashMap<String, Vec<LeafView>> = HashMap::new();
+        for (step, ColumnAccess { view, lookup }) in plan.steps().iter().zip(decisions) {
+            let revealed = match view {
+                // A grant on a whole table or element may reach a leaf that it does not fit.
+                View::Revealed { mask: None, .. } if !step.element.scheme().is_reversible() => None,
+                View::Revealed { mask: Some(mask), rows, proof } if !fits(&mask, step, &table) => {
+                    Some(Revealed { mask: Some(Mask::Redact), rows, _proof: proof })
+                }
+                View::Revealed { mask, rows, proof } => Some(Revealed { mask, rows, _proof: proof }),
+                View::Token => None,
+            };
+            leaves.entry(step.leaf.path[0].clone()).or_default().push(LeafView {
+                step: step.clone(),
+                lookup,
+                revealed,
+            });
+        }
+        let column = |(index, field): (usize, &Arc<Field>)| ColumnView {
+            index,
+            stored: Field::new(field.name(), field.data_type().clone(), true),
+            leaves: leaves.remove(field.name()).unwrap_or_default(),
+        };
+        let columns = plan
+            .protected_schema()
+            .fields()
+            .iter()
+            .enumerate()
+            .filter(|(_, field)| !hidden.contains(field.name()))
+            .map(column)
+            .collect();
+        Ok(Self { table, plan, rows, columns })
+    }
+
+    pub fn stored_schema(&self) -> Schema {
+        Schema::new(self.columns.iter().map(|column| column.stored.clone()).collect::<Vec<_>>())
+    }
+
+    pub fn reveals(&self) -> bool {
+        self.columns.iter().any(ColumnView::is_changed)
+    }
+
+    pub fn provider(
+        &self,
+        caller: &Arc<Caller>,
+        spellings: &Spellings,
+        storage: &Storage,
+    ) -> common::Result<Arc<dyn TableProvider>> {
+        // The filter's own error could name a hidden column.
+        let compile = |filters: &BTreeSet<String>| {
+            RowFilter::compile(filters, &self.table, caller)
+                .map_err(|_| Error::Denied(format!("a row filter on {} is not valid", self.table.name)))
+        };
+        let filter_of =
+            |rows: &Rows| if let Rows::Matching(filters) = rows { compile(filters).map(Some) } else { Ok(None) };
+        let (mut outputs, mut shown) = (Vec::new(), Vec::new());
+        for column in &self.columns {
+            let name = spellings.of(column.stored.name());
+            let mut arguments = vec![Expr::Column(Column::new_unqualified(&name))];
+            let revealed = || column.leaves.iter().filter_map(|leaf| leaf.revealed.as_ref());
+            let limits =
+                revealed().filter_map(|revealed| filter_of(&revealed.rows).transpose()).collect::<Result<_>>()?;
+            let as_text_view = column.leaves.is_empty() && column.stored.data_type() == &DataType::Utf8;
+            let data_type = if as_text_view { DataType::Utf8View } else { column.stored.data_type().clone() };
+            outputs.push(Output {
+                field: Field::new(&name, data_type, true),
+                column: column.index,
+                supply: Supply::Stored { limits },
+                marks: column.marks(false),
+            });
+            for revealed in revealed() {
+                if let Some(Mask::Shift { days, by }) = &revealed.mask {
+                    let field = Field::new(format!("{name}\u{1}offset {}", arguments.len()), DataType::Int32, true);
+                    arguments.push(Expr::Column(Column::new_unqualified(field.name())));
+                    let column = self.table.layout.schema.index_of(by)?;
+                    outputs.push(Output {
+                        field,
+                        column,
+                        supply: Supply::ShiftOffsets { days: *days },
+                        marks: Marks::new(),
+                    });
+                }
+            }
+            shown.push(if column.is_changed() {
+                column.show(arguments, caller.now.date_naive())?.alias(name)
+            } else {
+                arguments.swap_remove(0)
+            });
+        }
+        let barrier =
+            Arc::new(Barrier::new(&self.table, self.plan.clone(), filter_of(&self.rows)?, outputs, caller, storage));
+        if !self.reveals() {
+            return Ok(barrier);
+        }
+        let scan = LogicalPlanBuilder::scan(
+            TableReference::bare(self.table.name.as_str()),
+            provider_as_source(barrier),
+            None,
+        )?;
+        Ok(Arc::new(ViewTable::new(scan.project(shown)?.build()?, None)))
+    }
+}
+
+impl ColumnView {
+    pub fn shown_type(&self) -> Result<DataType> {
+        let offsets = vec![new_empty_array(&DataType::Int32); self.leaves.len()];
+        let arguments = [&[new_empty_array(self.stored.data_type())], &offsets[..]].concat();
+        Ok(show(&self.leaves, &self.stored, &arguments, NaiveDate::default())?.data_type().clone())
+    }
+
+    fn is_changed(&self) -> bool {
+        self.leaves.iter().any(|leaf| leaf.revealed.is_some())
+    }
+
+    fn show(&self, arguments: Vec<Expr>, today: NaiveDate) -> Result<Expr> {
+        let is_masked =
+            self.leaves.iter().any(|leaf| leaf.revealed.as_ref().is_some_and(|revealed| revealed.mask.is_some()));
+        let (leaves, stored) = (self.leaves.clone(), self.stored.clone());
+        let body = move |arguments: &[ArrayRef], _| show(&leaves, &stored, arguments, today);
+        let function = Function::pure(
+            if is_masked { "mask" } else { "reveal" },
+            Role::Show(self.marks(true)),
+            arguments.len(),
+            self.shown_type()?,
+            body,
+        );
+        Ok(function.call(arguments))
+    }
+
+    /// What the guard must know of the column, as stored or as shown.
+    fn marks(&self, as_shown: bool) -> Marks {
+        let mark = |leaf: &LeafView| {
+            let seen = match leaf.revealed.as_ref().filter(|_| as_shown).map(|revealed| &revealed.mask) {
+                None => Seen::Token,
+                Some(None) => Seen::Clear,
+                Some(Some(Mask::Token)) => Seen::OpenToken,
+                Some(Some(mask)) if mask.identifies() => Seen::Masked,
+                Some(Some(_)) => Seen::Blurred,
+            };
+            Mark {
+                path: leaf.step.leaf.path[1..].to_vec(),
+                element: Arc::clone(&leaf.step.element),
+                seen,
+                lookup: leaf.lookup,
+                has_twin: false,
+            }
+        };
+        self.leaves.iter().map(mark).collect()
+    }
+}
+
+/// `arguments` are the stored column, then the offsets of each leaf that is shifted.
+fn show(leaves: &[LeafView], stored: &Field, arguments: &[ArrayRef], today: NaiveDate) -> Result<ArrayRef> {
+    let mut offsets = arguments[1..].iter();
+    let mut shown = (stored.clone(), Arc::clone(&arguments[0]));
+    for (step, revealed) in leaves.iter().filter_map(|leaf| Some((&leaf.step, leaf.revealed.as_ref()?))) {
+        shown = match &revealed.mask {
+            None => step.reveal(&shown.0, &shown.1)?,
+            Some(mask) => {
+                let offsets = matches!(mask, Mask::Shift { .. }).then(|| offsets.next()?.as_primitive_opt()).flatten();
+                mask.apply(step, &shown.0, &shown.1, &MaskInputs { today, offsets })?
+            }
+        };
+    }
+    Ok(shown.1)
+}
+
+fn fits(mask: &Mask, step: &Step, table: &Table) -> bool {
+    check_mask(mask, step, table).is_ok()
+}
+
+/// Why a mask cannot be put on a leaf, if it cannot.
+pub fn check_mask(mask: &Mask, step: &Step, table: &Table) -> Result<()> {
+    if let Mask::Shift { by, .. } = mask {
+        let is_plain =
+            table.layout.schema.column_with_name(by).is_some_and(|(_, field)| !field.data_type().is_nested());
+        if !is_plain {
+            return Err(Error::Invalid(format!("{} has no plain column {by:?} to shift by", table.name)));
+        }
+    }
+    let column = table.layout.schema.field_with_name(&step.leaf.path[0])?;
+    let (field, tokens) = step.protect(column, &new_empty_array(column.data_type()))?;
+    let inputs = MaskInputs { today: NaiveDate::default(), offsets: Some(&Int32Array::from(Vec::<i32>::new())) };
+    mask.apply(step, &field, &tokens, &inputs)?;
+    Ok(())
+}
