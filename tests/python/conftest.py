@@ -1,0 +1,86 @@
+import io
+import os
+import subprocess
+from pathlib import Path
+
+import pyarrow as pa
+import pytest
+
+ROOT = Path(__file__).resolve().parents[2]
+CORPUS = Path(os.environ.get("CLOAKROOM_CORPUS", ROOT.parent / "shared" / "corpus"))
+
+
+class Cloakroom:
+    """The built binary, with a home and a root key of its own, run in a scratch folder."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self.home = folder / "home"
+        self.root_key = folder / "key" / "root.key"
+        self.binary = os.environ["CLOAKROOM_BINARY"]
+        (folder / "tmp").mkdir(parents=True)
+
+    @property
+    def environment(self):
+        places = {"CLOAKROOM_HOME": self.home, "CLOAKROOM_ROOT_KEY": self.root_key, "TMPDIR": self.folder / "tmp"}
+        return os.environ | {name: str(path) for name, path in places.items()}
+
+    def start(self, *arguments, **options):
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        return subprocess.Popen(
+            [self.binary, *map(str, arguments)], cwd=self.folder, env=self.environment, **pipes, **options
+        )
+
+    def attempt(self, *arguments, stdin=b"", **options):
+        process = self.start(*arguments, **options)
+        out, err = process.communicate(stdin.encode() if isinstance(stdin, str) else stdin, timeout=300)
+        return subprocess.CompletedProcess(arguments, process.returncode, out, err.decode())
+
+    def __call__(self, *arguments, **options):
+        done = self.attempt(*arguments, **options)
+        assert done.returncode == 0, done.stderr
+        return done
+
+    def fails(self, *arguments, **options):
+        """The message of a command that must fail cleanly."""
+        done = self.attempt(*arguments, **options)
+        assert done.returncode == 1, done.stderr
+        assert "internal error" not in done.stderr
+        return done.stderr
+
+    def query(self, sql, user=None):
+        out = self("sql", "--output", "arrow", *(["--as", user] if user else []), sql).stdout
+        return pa.ipc.open_stream(io.BytesIO(out)).read_all()
+
+    def rows(self, sql, user=None):
+        return [tuple(row.values()) for row in self.query(sql, user).to_pylist()]
+
+    def revealed(self, table):
+        """The table as a user who may see all of it."""
+        self("sql", f"CREATE USER IF NOT EXISTS everything; GRANT SELECT ON {table} TO everything")
+        self.attempt("sql", f"GRANT REVEAL ON {table} TO everything")
+        return self.query(f"SELECT * FROM {table}", "everything")
+
+    def write(self, name, content):
+        path = self.folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return path
+
+    def stored_files(self):
+        return sorted((self.home / "tables").iterdir())
+
+    def stored_bytes(self):
+        return b"".join(path.read_bytes() for path in self.home.rglob("*") if path.is_file())
+
+
+@pytest.fixture
+def cr(tmp_path):
+    return Cloakroom(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def corpus():
+    if not CORPUS.exists():
+        pytest.skip(f"there is no corpus in {CORPUS}")
+    return CORPUS
