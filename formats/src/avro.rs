@@ -7,7 +7,7 @@ use std::sync::Arc;
 use arrow::array::RecordBatch;
 use arrow::datatypes::{DataType, Field, IntervalUnit, Schema, SchemaRef, TimeUnit};
 use arrow_avro::reader::{ReaderBuilder, read_header_info};
-use arrow_avro::schema::{AVRO_ENUM_SYMBOLS_METADATA_KEY, AvroSchema, SCHEMA_METADATA_KEY};
+use arrow_avro::schema::{AvroSchema, SCHEMA_METADATA_KEY};
 use arrow_avro::writer::WriterBuilder;
 use arrow_avro::writer::format::AvroBinaryFormat;
 use bytes::Bytes;
@@ -15,7 +15,7 @@ use prost::encoding::{decode_varint, encode_varint};
 
 use crate::input::batch_rows;
 use crate::source::SourceReader;
-use crate::types::simplest_signed;
+use crate::types::{enum_symbols, simplest_signed};
 use crate::*;
 
 pub struct Avro;
@@ -110,9 +110,7 @@ impl OutputFormat for Avro {
     }
 
     fn stored_type(&self, field: &Field) -> Option<DataType> {
-        if field.metadata().contains_key(AVRO_ENUM_SYMBOLS_METADATA_KEY)
-            && matches!(field.data_type(), DataType::Dictionary(..))
-        {
+        if enum_symbols(field).is_some() {
             return Some(field.data_type().clone());
         }
         Some(match simplest_signed(field.data_type()) {

@@ -50,6 +50,11 @@ pub trait InputFile: Send + Sync {
         None
     }
 
+    /// Whether the columns' names come from a row that only looked like a header.
+    fn guessed_header(&self) -> bool {
+        false
+    }
+
     /// The value stored under [`DESCRIPTOR_KEY`](crate::DESCRIPTOR_KEY).
     fn descriptor(&self) -> Option<&str> {
         None

@@ -24,7 +24,7 @@ pub use parallel::{in_order, workers};
 pub use pending::{PendingFile, sync_folder};
 pub use registry::{Formats, Identified};
 pub use source::{LocalFile, MemoryFile, Source};
-pub use text::{CsvWriter, RejectedRow, Rejects, TextOptions, declared_field, was_inferred};
+pub use text::{CsvWriter, RejectedRow, Rejects, TextOptions, declared_field, is_declared, was_inferred};
 pub use types::{conform, map_leaves};
 
 /// The key under which a format that has metadata keeps the descriptor.

@@ -45,6 +45,9 @@ impl Formats {
     /// The ending of the file that holds the descriptor of a format with no place for one.
     pub const SIDECAR: &str = ".cloakroom";
 
+    /// The name of a source that has none, and is CSV unless its content says otherwise.
+    pub const STDIN: &str = "standard input";
+
     pub fn add_input(&mut self, format: Arc<dyn InputFormat>) {
         self.inputs.insert(0, format);
     }
@@ -97,11 +100,16 @@ impl Formats {
                 data_key: Some(key),
             });
         }
+        // `PARENT,CHILD` starts as an encrypted Parquet file does, so only bytes that are no text beat the name.
+        let is_binary = start.iter().any(|byte| byte.is_ascii_control() && !byte.is_ascii_whitespace());
+        let by_content = || self.inputs.iter().find(|format| format.recognizes(&start)).cloned();
         let format = match declared {
             Some(declared) => named(declared),
-            None => {
-                named(source.name()).or_else(|| self.inputs.iter().find(|format| format.recognizes(&start)).cloned())
+            None if is_binary && by_content().is_some() => by_content(),
+            None if source.name() == Self::STDIN => {
+                named(if start.trim_ascii_start().starts_with(b"{") { "jsonl" } else { "csv" })
             }
+            None => named(source.name()).or_else(by_content),
         };
         let sidecar = source.read_beside("", Self::SIDECAR)?;
         let descriptor = sidecar.map(|bytes| String::from_utf8_lossy(&bytes).trim().to_owned());

@@ -1,11 +1,13 @@
 //! Moving batches between the types that a caller wants and the types that a format holds.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use arrow::array::*;
 use arrow::compute::{CastOptions, cast_with_options};
 use arrow::datatypes::{DataType, Field, FieldRef, Fields, SchemaRef};
 use arrow::error::ArrowError;
+use arrow_avro::schema::AVRO_ENUM_SYMBOLS_METADATA_KEY;
 
 use crate::input::batch_of;
 use crate::{Error, Result};
@@ -13,8 +15,7 @@ use crate::{Error, Result};
 /// Gives a batch the fields of `schema`, by position. A value that does not fit is an error, never NULL.
 pub fn conform(batch: &RecordBatch, schema: &SchemaRef) -> Result<RecordBatch> {
     let column = |(values, field): (&ArrayRef, &FieldRef)| {
-        let fitted =
-            fit(values, field.data_type()).ok().filter(|fitted| field.is_nullable() || fitted.null_count() == 0);
+        let fitted = fit_field(values, field).ok().filter(|fitted| field.is_nullable() || fitted.null_count() == 0);
         fitted.ok_or_else(|| Error::Column {
             column: field.name().clone(),
             cause: format!("a value of type {} does not fit the type {}", values.data_type(), field.data_type()),
@@ -24,19 +25,58 @@ pub fn conform(batch: &RecordBatch, schema: &SchemaRef) -> Result<RecordBatch> {
     batch_of(Arc::clone(schema), columns, batch.num_rows())
 }
 
+/// An Avro enum's dictionary must list the field's symbols, in their order.
+fn fit_field(values: &ArrayRef, field: &Field) -> std::result::Result<ArrayRef, ArrowError> {
+    let Some(symbols) = enum_symbols(field) else { return fit(values, field.data_type()) };
+    let places: HashMap<&str, i32> = symbols.iter().map(String::as_str).zip(0..).collect();
+    let place =
+        |symbol: &str| places.get(symbol).copied().ok_or_else(|| ArrowError::CastError("no such symbol".into()));
+    let keys = fit(values, &DataType::Utf8)?
+        .as_string::<i32>()
+        .iter()
+        .map(|symbol| symbol.map(place).transpose())
+        .collect::<std::result::Result<Int32Array, _>>()?;
+    fit(
+        &(Arc::new(DictionaryArray::try_new(keys, Arc::new(StringArray::from_iter_values(&symbols)))?) as ArrayRef),
+        field.data_type(),
+    )
+}
+
+pub(crate) fn enum_symbols(field: &Field) -> Option<Vec<String>> {
+    let symbols = field.metadata().get(AVRO_ENUM_SYMBOLS_METADATA_KEY);
+    serde_json::from_str(symbols.filter(|_| matches!(field.data_type(), DataType::Dictionary(..)))?).ok()
+}
+
+fn has_enum(data_type: &DataType) -> bool {
+    let stop_at_enum = &mut |leaf: &Field| enum_symbols(leaf).map_or(Ok(leaf.clone()), Err);
+    data_type.is_nested() && map_leaves(&Field::new("", data_type.clone(), true), stop_at_enum).is_err()
+}
+
 /// Arrow's cast, except that members match by position, and that a map and a list of pairs are alike.
 pub(crate) fn fit(values: &ArrayRef, target: &DataType) -> std::result::Result<ArrayRef, ArrowError> {
     let cast = |values: &dyn Array, target| {
         cast_with_options(values, target, &CastOptions { safe: false, ..Default::default() })
     };
     Ok(match (values.data_type(), target) {
-        (found, _) if found == target => Arc::clone(values),
+        (found, _) if found == target && !has_enum(target) => Arc::clone(values),
+        (DataType::Union(found, mode), DataType::Union(variants, wanted))
+            if mode == wanted && found.len() == variants.len() =>
+        {
+            let (_, ids, offsets, children) = values.as_union().clone().into_parts();
+            let children = children.iter().zip(variants.iter()).map(|(child, (_, variant))| fit_field(child, variant));
+            Arc::new(UnionArray::try_new(
+                variants.clone(),
+                ids,
+                offsets,
+                children.collect::<std::result::Result<_, _>>()?,
+            )?)
+        }
         (DataType::Null, _) | (_, DataType::Null) if values.logical_null_count() == values.len() => {
             new_null_array(target, values.len())
         }
         (DataType::Struct(found), DataType::Struct(fields)) if found.len() == fields.len() => {
             let parent = values.as_struct();
-            let members = parent.columns().iter().zip(fields).map(|(member, field)| fit(member, field.data_type()));
+            let members = parent.columns().iter().zip(fields).map(|(member, field)| fit_field(member, field));
             let members = members.collect::<std::result::Result<_, _>>()?;
             Arc::new(StructArray::try_new_with_length(fields.clone(), members, parent.nulls().cloned(), parent.len())?)
         }
@@ -61,7 +101,7 @@ pub(crate) fn fit(values: &ArrayRef, target: &DataType) -> std::result::Result<A
         }
         (DataType::List(_), _) if let Some(item) = item_of(target) => {
             let list = values.as_list::<i32>();
-            let items = fit(list.values(), item.data_type())?;
+            let items = fit_field(list.values(), item)?;
             cast(&ListArray::try_new(Arc::clone(item), list.offsets().clone(), items, list.nulls().cloned())?, target)?
         }
         // A zone only labels the instant. Arrow would shift it.

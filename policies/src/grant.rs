@@ -1,7 +1,7 @@
 use serde::{Deserialize, Serialize};
 
-/// A GRANT or a DENY.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+/// A GRANT or a DENY. They add up: none replaces another.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Grant<M> {
     pub key: GrantKey,
     /// For REVEAL; `None` is the clear value.
@@ -10,7 +10,7 @@ pub struct Grant<M> {
     pub until: Option<i64>,
 }
 
-/// What identifies a grant. Granting the same again replaces its mask and its end.
+/// Who gets what.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct GrantKey {
     pub grantee: String,

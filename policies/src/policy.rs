@@ -2,14 +2,14 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Access, Grant, GrantKey};
+use crate::{Access, Grant};
 
 /// Users, roles, and what is granted to them.
 #[derive(Clone)]
 pub struct Policy<M> {
     principals: BTreeMap<String, Principal>,
     /// By grantee, so that a decision looks only at the grants that concern its user.
-    grants: BTreeMap<String, BTreeMap<GrantKey, Grant<M>>>,
+    grants: BTreeMap<String, BTreeSet<Grant<M>>>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -71,11 +71,11 @@ impl<M: Clone + Ord> Policy<M> {
     }
 
     pub fn grants(&self) -> impl Iterator<Item = &Grant<M>> {
-        self.grants.values().flat_map(BTreeMap::values)
+        self.grants.values().flatten()
     }
 
     pub fn grants_to(&self, grantee: &str) -> impl Iterator<Item = &Grant<M>> + use<'_, M> {
-        self.grants.get(grantee).into_iter().flat_map(BTreeMap::values)
+        self.grants.get(grantee).into_iter().flatten()
     }
 
     pub fn put_principal(&mut self, principal: Principal) {
@@ -87,10 +87,10 @@ impl<M: Clone + Ord> Policy<M> {
     }
 
     pub fn put_grant(&mut self, grant: Grant<M>) {
-        self.grants.entry(grant.key.grantee.clone()).or_default().insert(grant.key.clone(), grant);
+        self.grants.entry(grant.key.grantee.clone()).or_default().insert(grant);
     }
 
-    pub fn remove_grant(&mut self, key: &GrantKey) {
-        self.grants.get_mut(&key.grantee).map(|grants| grants.remove(key));
+    pub fn remove_grant(&mut self, grant: &Grant<M>) {
+        self.grants.get_mut(&grant.key.grantee).map(|grants| grants.remove(grant));
     }
 }

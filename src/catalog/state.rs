@@ -2,7 +2,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use cloakroom_keys::{Key, Keyring};
-use cloakroom_policies::{Grant, GrantKey, Policy, Principal};
+use cloakroom_policies::{Grant, Policy, Principal};
 use cloakroom_tokens::{ColumnPlan, Element, Mask, Scheme};
 use serde::{Deserialize, Serialize};
 
@@ -46,7 +46,7 @@ pub enum RecordId {
     Element(String),
     Table(String),
     Principal(String),
-    Grant(GrantKey),
+    Grant(Grant<Mask>),
 }
 
 pub enum Change {
@@ -77,7 +77,7 @@ impl Record {
             Self::Element(element) => RecordId::Element(element.name.clone()),
             Self::Table(table) => RecordId::Table(table.name.clone()),
             Self::Principal(principal) => RecordId::Principal(principal.name.clone()),
-            Self::Grant(grant) => RecordId::Grant(grant.key.clone()),
+            Self::Grant(grant) => RecordId::Grant(grant.clone()),
         }
     }
 }
@@ -135,7 +135,7 @@ impl State {
             Change::Remove(RecordId::Element(name)) => drop(self.elements.remove(&name)),
             Change::Remove(RecordId::Table(name)) => drop(self.tables.remove(&name)),
             Change::Remove(RecordId::Principal(name)) => self.policy.remove_principal(&name),
-            Change::Remove(RecordId::Grant(key)) => self.policy.remove_grant(&key),
+            Change::Remove(RecordId::Grant(grant)) => self.policy.remove_grant(&grant),
             Change::AddKey { draft, element, version } => {
                 if !Arc::make_mut(&mut self.keyring).adopt(&draft, &key_name(&element), version) {
                     return Err(Error::Conflict(format!("the element {element}")));

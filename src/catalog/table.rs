@@ -14,6 +14,8 @@ pub struct Table {
     pub layout: Layout,
     /// Columns that its input has, and that are left out.
     pub dropped: Vec<String>,
+    /// Leaves that were empty when it was scanned, so that appends are scanned for them.
+    pub blank: Vec<Vec<String>>,
     pub storage: Storage,
 }
 

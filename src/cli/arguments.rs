@@ -217,6 +217,9 @@ pub struct Reading {
     /// The CSV delimiter, if it is not found: one character, or `tab`
     #[arg(long, value_parser = delimiter)]
     pub delimiter: Option<char>,
+    /// Read `"` in CSV as a character like any other
+    #[arg(long)]
+    pub no_quotes: bool,
     /// The line of the CSV header, if it is not found
     #[arg(long, value_name = "LINE", value_parser = clap::value_parser!(u64).range(1..))]
     pub header_line: Option<u64>,

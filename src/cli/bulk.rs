@@ -25,6 +25,11 @@ pub fn scan(scan: Scan, formats: &Formats) -> Result<()> {
 
 pub async fn protect(protect: Protect, session: Session) -> Result<()> {
     let Protect { inputs, table, append, out, no_encrypt, rejects, writing, choosing, reading } = protect;
+    let absolute = |path: &Option<PathBuf>| path.as_deref().map(std::path::absolute).transpose();
+    if rejects.is_some() && absolute(&rejects)? == absolute(&out)? {
+        refuse!("--rejects and --out name the same file");
+    }
+    let loses_descriptor = no_encrypt && out.as_deref() == Some(Path::new("-"));
     let rejects = rejects.map(|path| Output { overwrite: writing.overwrite, ..Output::file(path) });
     let (target, place) = match (table, out) {
         (Some(table), _) if append => (Target::Append(table.clone()), format!("the table {table}")),
@@ -40,6 +45,11 @@ pub async fn protect(protect: Protect, session: Session) -> Result<()> {
             .await?;
     list(&report);
     note!("Wrote {} to {place}, {}.", rows(&report), if no_encrypt { "not encrypted" } else { "encrypted" });
+    if loses_descriptor {
+        note!(
+            "A stream of tokens has no descriptor: `detokenize` reverses its values, but `unprotect` cannot read it."
+        );
+    }
     if let Some(Destination::File(path)) =
         rejects.map(|rejects| rejects.destination).filter(|_| report.rejected_rows > 0)
     {
@@ -125,12 +135,14 @@ fn rules(Choosing { columns, no_scan, rules }: Choosing) -> Rules {
 }
 
 fn input(locations: Vec<String>, reading: Reading) -> Result<Input> {
-    let Reading { input_format, encoding, delimiter, header_line, no_header, types, nulls, input_keys } = reading;
+    let Reading { input_format, encoding, delimiter, no_quotes, header_line, no_header, types, nulls, input_keys } =
+        reading;
     let known_fields =
         types.iter().map(|(column, written)| Ok(declared_field(column, written)?)).collect::<Result<_>>()?;
     let text = TextSettings {
         encoding,
         delimiter,
+        no_quotes,
         header_line: header_line.or(no_header.then_some(0)),
         nulls,
         known_fields,

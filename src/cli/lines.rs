@@ -72,13 +72,10 @@ fn split(text: &[u8]) -> Result<ArrayRef> {
         Unfit { row, cause: "the text is not UTF-8; convert it first, for instance with iconv".into() }
     })?;
     // UTF-16 without a mark is valid UTF-8, with a NUL beside each letter.
-    if let Some(at) = memchr::memchr(0, text) {
-        let row = memchr::memchr_iter(b'\n', &text[..at]).count();
-        return Err(Unfit {
-            row,
-            cause: "the text has a NUL byte, so it is not UTF-8 text; convert it first, for instance with iconv".into(),
-        }
-        .into());
+    if let Some(at) = memchr::memchr2(0, b'\r', values.value_data()) {
+        let row = values.value_offsets().partition_point(|&offset| offset as usize <= at) - 1;
+        let cause = "the line has a NUL or a lone carriage return; lines are UTF-8 and end in LF or CRLF";
+        return Err(Unfit { row, cause: cause.into() }.into());
     }
     Ok(Arc::new(values))
 }

@@ -273,6 +273,7 @@ fn fit(values: &ArrayRef, field: &FieldRef) -> Result<ArrayRef> {
         return Ok(Arc::clone(values));
     }
     if values.data_type().equals_datatype(field.data_type())
+        || matches!(field.data_type(), DataType::Union(..))
         || (is_text(values.data_type()) && is_text(field.data_type()))
     {
         let batch = RecordBatch::try_from_iter([(field.name(), Arc::clone(values))])?;

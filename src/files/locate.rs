@@ -39,10 +39,13 @@ impl Located {
 /// In order of name, each file once. Only folders below a given folder, or matched by a glob, are partitions.
 pub fn locate(locations: &[String]) -> Result<Vec<Located>> {
     let mut found = Vec::new();
+    // A glob that the shell expanded has the same partitions as one that it did not.
+    let is_shared = |folder: &&Path| locations.iter().all(|location| Path::new(location).starts_with(folder));
+    let shared = locations.first().and_then(|first| Path::new(first).ancestors().find(is_shared));
     for location in locations {
         let (path, before) = (Path::new(location), found.len());
         if path.exists() || !is_glob(location) {
-            walk(path, path, 0, &mut found)?;
+            walk(path, shared.unwrap_or(path), 0, &mut found)?;
         } else {
             let base: PathBuf = path.iter().take_while(|part| !is_glob(&part.to_string_lossy())).collect();
             let matches = glob::glob(location).map_err(|error| Error::Invalid(error.msg.into()).at(location))?;
@@ -66,10 +69,12 @@ fn is_glob(location: &str) -> bool {
     location.contains(['*', '?', '['])
 }
 
-/// Names such as `_SUCCESS` and `.part.crc`, which Hive and Spark skip too.
+/// Names such as `_SUCCESS`, `.part.crc` and `README.md`.
 fn is_bookkeeping(name: &std::ffi::OsStr) -> bool {
     let name = name.to_string_lossy();
-    name.starts_with('.') || (name.starts_with('_') && !name.contains('=')) || name.ends_with(Formats::SIDECAR)
+    let is_notes = name.ends_with(".md") || ["README", "LICENSE", "NOTICE"].contains(&name.trim_end_matches(".txt"));
+    let is_marker = (name.starts_with('_') && !name.contains(['=', '.'])) || name.starts_with("_KEY_MATERIAL_FOR_");
+    name.starts_with('.') || is_marker || is_notes || name.ends_with(Formats::SIDECAR)
 }
 
 fn walk(path: &Path, base: &Path, depth: usize, found: &mut Vec<Located>) -> Result<()> {

@@ -2,11 +2,15 @@ use std::io;
 use std::sync::Arc;
 
 use arrow::datatypes::FieldRef;
-use cloakroom_formats::{ForeignKeys, Formats, Identified, InputFile, LocalFile, ReadOptions, Source, TextOptions};
+use cloakroom_formats::{
+    ForeignKeys, Formats, Identified, InputFile, LocalFile, ReadOptions, Source, TextOptions, is_declared,
+};
+use cloakroom_tokens::detect;
 
 use super::{DataFile, Dataset, Descriptor, Located, locate};
 use crate::catalog::State;
 use crate::error::refuse;
+use crate::names::Paths;
 use crate::{Error, Result};
 
 pub type TextSettings = TextOptions;
@@ -64,7 +68,7 @@ impl<'a> Opener<'a> {
         };
         let source = |file: Located| {
             let source: Arc<dyn Source> = match file.path.metadata() {
-                _ if file.path.as_os_str() == "-" => spool("standard input", Box::new(io::stdin()))?,
+                _ if file.path.as_os_str() == "-" => spool(Formats::STDIN, Box::new(io::stdin()))?,
                 Ok(pipe) if !pipe.is_file() => spool(&file.shown(), Box::new(std::fs::File::open(&file.path)?))?,
                 _ => Arc::new(LocalFile::open(&file.path, file.shown())?),
             };
@@ -93,11 +97,8 @@ impl<'a> Opener<'a> {
 
     pub fn open(&self, thorough: bool) -> Result<Dataset> {
         let options = ReadOptions { thorough, ..self.options.clone() };
-        let identify = |(located, source): &(Located, Arc<dyn Source>)| {
-            let piped = (located.path.as_os_str() == "-").then_some("csv");
-            let identify = |format| self.formats.identify(Arc::clone(source), format, &options);
-            identify(self.format.as_deref())
-                .or_else(|error| if self.format.is_none() && piped.is_some() { identify(piped) } else { Err(error) })
+        let identify = |(_, source): &(Located, Arc<dyn Source>)| {
+            self.formats.identify(Arc::clone(source), self.format.as_deref(), &options)
         };
         let identified = self.sources.iter().map(identify).collect::<std::result::Result<Vec<_>, _>>()?;
         let mut files = Vec::with_capacity(identified.len());
@@ -128,7 +129,28 @@ impl<'a> Opener<'a> {
                 )?);
             }
         }
-        Dataset::new(files, self.state)
+        let dataset = Dataset::new(files, self.state)?;
+        self.check_header(&dataset).map_err(|error| error.at(&dataset.files[0].name))?;
+        Ok(dataset)
+    }
+
+    /// Names are never tokenized, and a declared type must not silently miss.
+    fn check_header(&self, dataset: &Dataset) -> Result<()> {
+        let (schema, text) = (&dataset.layout.schema, &self.options.text);
+        let is_guessed = text.header_line.is_none() && !dataset.is_protected && dataset.files[0].file.guessed_header();
+        if let Some(at) = schema.fields().iter().position(|field| is_guessed && detect::is_identifier(field.name())) {
+            refuse!(
+                "the name of column {} looks like data; give --header-line with the header's line, or --no-header",
+                at + 1
+            );
+        }
+        for declared in text.known_fields.iter().filter(|field| is_declared(field)) {
+            let name = Paths::of(schema).resolve_parts(std::slice::from_ref(declared.name()))?.concat();
+            if schema.field_with_name(&name)?.data_type() != declared.data_type() {
+                refuse!("--type is for CSV and JSON, and {name:?} has a type of its own");
+            }
+        }
+        Ok(())
     }
 
     /// The data key of the first file.

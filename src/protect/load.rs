@@ -4,12 +4,13 @@ use std::sync::Arc;
 
 use arrow::datatypes::Schema;
 use cloakroom_keys::random_id;
+use cloakroom_tokens::Leaf;
 use tokio::task::block_in_place;
 
 use super::rejects::SetAside;
 use super::rules::Resolved;
 use super::table_writer::TableWriter;
-use super::{Context, Report, Rules};
+use super::{Context, Report, Rules, scan};
 use crate::Result;
 use crate::catalog::{Layout, State, Storage, Table};
 use crate::error::refuse;
@@ -62,7 +63,14 @@ pub(super) fn new_table(name: &str, resolved: &Resolved, storage: Storage) -> Re
     let fields: Vec<_> =
         resolved.layout.schema.fields().iter().map(|field| field.as_ref().clone().with_nullable(true)).collect();
     let layout = Layout { schema: Arc::new(Schema::new(fields)), protections: resolved.layout.protections.clone() };
-    Ok(Table { name: name.to_owned(), id: random_id()?, layout, dropped: resolved.dropped.clone(), storage })
+    Ok(Table {
+        name: name.to_owned(),
+        id: random_id()?,
+        layout,
+        dropped: resolved.dropped.clone(),
+        blank: resolved.blank.clone(),
+        storage,
+    })
 }
 
 /// The table's rules hold. Rules that are given again, as a script would, must agree with them.
@@ -85,6 +93,21 @@ fn resolve_for_append(state: &State, dataset: &Dataset, rules: &Rules, table: &T
         if !agrees {
             refuse!("--append uses the table's rules, and they treat {:?} otherwise", decision.column);
         }
+    }
+    let is_open = |leaf: &Leaf| {
+        let same = |name: String| name.to_lowercase() == leaf.name().to_lowercase();
+        rules.scan
+            && table.blank.iter().any(|path| same(path.join(".")))
+            && !asked.decisions.iter().any(|decision| same(decision.column.clone()))
+    };
+    if let Some((sample, Some(found))) =
+        scan::examine(dataset, is_open)?.into_iter().find(|(_, finding)| finding.is_some())
+    {
+        let column = sample.path.join(".");
+        refuse!(
+            "{column:?} was empty when the table was made and is not protected, but now looks sensitive ({}). Load the table anew with a rule for it, or give --column \"{column}=clear\"",
+            found.kind
+        );
     }
     Ok(resolved)
 }

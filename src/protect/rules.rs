@@ -41,6 +41,8 @@ pub struct Resolved {
     pub changes: Vec<Change>,
     pub layout: Layout,
     pub dropped: Vec<String>,
+    /// Leaves that the scan left clear for want of values.
+    pub blank: Vec<Vec<String>>,
     pub decisions: Vec<Decision>,
 }
 
@@ -57,11 +59,19 @@ impl Rules {
         let schema = &dataset.layout.schema;
         let paths = Paths::of(schema);
         let mut layers = vec![choose(&paths, &self.columns, "named")?];
+        let mut blank = Vec::new();
         if let Some(file) = &self.file {
-            let listed = rules_file::read(file, dataset).and_then(|listed| choose(&paths, &listed, "in the rules"));
-            layers.push(listed.map_err(|error| error.at(file.display().to_string()))?);
+            let at = |error: Error| error.at(file.display().to_string());
+            let rules_file::Section { listed, unseen } = rules_file::read(file, dataset).map_err(at)?;
+            layers.push(choose(&paths, &listed, "in the rules").map_err(at)?);
+            if let Some(new) = unseen.iter().find(|path| covering(&layers, path).is_none()) {
+                refuse!("the column {:?} is newer than the rules; scan again, or name it with --column", new.join("."));
+            }
         } else if self.scan {
             let found = scan::examine(dataset, |leaf| covering(&layers, &leaf.path).is_none())?.into_iter();
+            let unjudged =
+                found.as_slice().iter().filter(|(sample, finding)| sample.values.is_empty() && finding.is_none());
+            blank = unjudged.map(|(sample, _)| sample.path.clone()).collect();
             let found = found.filter_map(|(sample, finding)| {
                 finding.map(|found| {
                     (sample.path, (found.protection.to_owned(), format!("{}: {}", found.kind, found.reason)))
@@ -70,7 +80,7 @@ impl Rules {
             layers.push(found.collect());
         }
 
-        let mut resolved = Resolved::fixed(state, &dataset.layout, &[], "");
+        let mut resolved = Resolved { blank, ..Resolved::fixed(state, &dataset.layout, &[], "") };
         for leaf in leaves(schema) {
             let Some((path, (treatment, reason))) = covering(&layers, &leaf.path) else { continue };
             let treatment = resolved
@@ -106,7 +116,14 @@ impl Resolved {
     /// For a layout that is settled already.
     pub fn fixed(state: &State, layout: &Layout, dropped: &[String], reason: &str) -> Self {
         let decisions = decisions_of(layout, reason);
-        Self { draft: state.clone(), changes: Vec::new(), layout: layout.clone(), dropped: dropped.to_vec(), decisions }
+        Self {
+            draft: state.clone(),
+            changes: Vec::new(),
+            layout: layout.clone(),
+            dropped: dropped.to_vec(),
+            blank: Vec::new(),
+            decisions,
+        }
     }
 
     /// Takes the changes that commit the new elements, if the others are still as the draft has them.
@@ -186,9 +203,12 @@ impl Resolved {
     fn settle_schema(&mut self) -> Result<()> {
         let protections: HashMap<&[String], &Protection> =
             self.layout.protections.iter().map(|protection| (&protection.path[..], protection)).collect();
-        // Digits that happen to read as a number today may start with 0 tomorrow.
+        // Digits that happen to read as a number today may start with 0 tomorrow. A float is what
+        // pandas makes of whole numbers with gaps, and its `.0` is no digit of theirs.
         let settle = |field: &Field| match protections.get(std::slice::from_ref(field.name())) {
-            Some(protection) if protection.scheme.keeps_shape() && was_inferred(field) => {
+            Some(protection)
+                if protection.scheme.keeps_shape() && was_inferred(field) && !field.data_type().is_floating() =>
+            {
                 Field::new(field.name(), DataType::Utf8, true)
             }
             _ => field.clone(),

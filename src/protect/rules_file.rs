@@ -1,8 +1,11 @@
 //! The rules that `scan` prints and `--rules` reads: TOML, with a section for each file or folder.
 
+use std::collections::HashSet;
 use std::fmt::{self, Display};
 use std::path::Path;
 
+use cloakroom_tokens::leaves;
+use sha2::{Digest, Sha256};
 use toml::{Table, Value};
 
 use super::ScanReport;
@@ -12,12 +15,20 @@ use crate::files::Dataset;
 use crate::names::CLEAR;
 
 const VERSION: i64 = 1;
+const SEEN: &str = "seen";
+
+pub struct Section {
+    /// Columns and their treatments.
+    pub listed: Vec<(String, String)>,
+    /// The data set's leaves that were not there when it was scanned.
+    pub unseen: Vec<Vec<String>>,
+}
 
 impl Display for ScanReport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let quoted = |text: &str| serde_json::to_string(text).unwrap_or_default().replace('\u{7f}', "\\u007f");
         writeln!(f, "# Save this, review it, and give it to `cloakroom protect --rules`.\nversion = {VERSION}")?;
-        for (name, decisions) in &self.sections {
+        for (name, decisions, _) in &self.sections {
             writeln!(f, "\n[{}]", quoted(name))?;
             let rules: Vec<(String, String)> =
                 decisions.iter().map(|decision| (quoted(&decision.column), quoted(&decision.treatment))).collect();
@@ -36,12 +47,20 @@ impl Display for ScanReport {
                 writeln!(f, "# nothing looks sensitive")?;
             }
         }
-        Ok(())
+        writeln!(f, "\n# Digests of the columns' names, by which `protect` notices a new column.\n[{SEEN}]")?;
+        self.sections.iter().try_for_each(|(name, _, paths)| {
+            writeln!(
+                f,
+                "{} = \"{}\"",
+                quoted(name),
+                paths.iter().map(|path| digest(path)).collect::<Vec<_>>().join(" ")
+            )
+        })
     }
 }
 
-/// The columns and treatments in the section for `dataset`. A file of one section serves for any input.
-pub fn read(path: &Path, dataset: &Dataset) -> Result<Vec<(String, String)>> {
+/// The section for `dataset`. A file of one section serves for any input.
+pub fn read(path: &Path, dataset: &Dataset) -> Result<Section> {
     let text = std::fs::read_to_string(path)?;
     let mut sections: Table = match text.trim_start_matches('\u{feff}').parse() {
         Ok(sections) => sections,
@@ -54,10 +73,11 @@ pub fn read(path: &Path, dataset: &Dataset) -> Result<Vec<(String, String)>> {
     if sections.remove("version") != Some(Value::Integer(VERSION)) {
         refuse!("rules start with `version = {VERSION}`, as `cloakroom scan` prints them");
     }
+    let seen = sections.remove(SEEN);
     let input = std::path::absolute(&dataset.files[0].located.path)?;
     let names_input = |name: &&String| sections.len() == 1 || input.ancestors().any(|place| place.ends_with(name));
-    let Some(Value::Table(section)) =
-        sections.keys().filter(names_input).max_by_key(|name| name.len()).map(|name| &sections[name])
+    let Some((name, Value::Table(section))) =
+        sections.iter().filter(|(name, _)| names_input(name)).max_by_key(|(name, _)| name.len())
     else {
         refuse!("it has no section for {}", dataset.files[0].name);
     };
@@ -65,5 +85,14 @@ pub fn read(path: &Path, dataset: &Dataset) -> Result<Vec<(String, String)>> {
         Value::String(treatment) => Ok((column.clone(), treatment.clone())),
         _ => refuse!("the rule for {column:?} must be text such as \"{CLEAR}\"; put a name with a dot in quotes"),
     };
-    section.iter().map(rule).collect()
+    let seen: Option<HashSet<&str>> =
+        seen.as_ref().and_then(|seen| Some(seen.get(name)?.as_str()?.split(' ').collect()));
+    let is_new = |path: &Vec<String>| seen.as_ref().is_some_and(|seen| !seen.contains(digest(path).as_str()));
+    let unseen = leaves(&dataset.layout.schema).into_iter().map(|leaf| leaf.path).filter(is_new).collect();
+    Ok(Section { listed: section.iter().map(rule).collect::<Result<_>>()?, unseen })
+}
+
+/// In letters, so that no part of it reads as a number from the data.
+fn digest(path: &[String]) -> String {
+    Sha256::digest(path.join(".").to_lowercase())[..6].iter().map(|byte| char::from(b'a' + byte % 26)).collect()
 }

@@ -24,7 +24,8 @@ const FEW_SPLITS: usize = 4;
 
 /// The findings for each file, or for each folder of like files. It prints as a rules file.
 pub struct ScanReport {
-    pub sections: Vec<(String, Vec<Decision>)>,
+    /// A name, the findings, and the paths of all leaves.
+    pub sections: Vec<(String, Vec<Decision>, Vec<Vec<String>>)>,
 }
 
 pub struct Scanned {
@@ -54,7 +55,11 @@ pub fn scan(formats: &Formats, input: &Input) -> Result<ScanReport> {
             let (treatment, reason) = shared.get(&(file, column)).cloned().or(found)?;
             Some(Decision { column: scanned.paths.spell(&sample.path), treatment, reason })
         };
-        (scanned.name.clone(), scanned.columns.iter().enumerate().filter_map(decision).collect())
+        (
+            scanned.name.clone(),
+            scanned.columns.iter().enumerate().filter_map(decision).collect(),
+            scanned.columns.iter().map(|(sample, _)| sample.path.clone()).collect(),
+        )
     };
     Ok(ScanReport { sections: scanned.iter().enumerate().map(section).collect() })
 }
@@ -72,9 +77,8 @@ fn tables<'a>(formats: &'a Formats, input: &Input) -> Result<Vec<(String, Opener
     let mut tables = Vec::new();
     for (folder, mut files) in folders {
         // A folder of data often holds a licence or a readme as well.
-        let is_notes = |file: &Located| {
-            file.path.extension().is_none_or(|ending| ending == "txt" || ending == "md") && file.partition.is_empty()
-        };
+        let is_notes =
+            |file: &Located| file.path.extension().is_none_or(|ending| ending == "txt") && file.partition.is_empty();
         if !files.iter().all(is_notes) {
             files.retain(|file| !is_notes(file) || input.locations.iter().any(|named| Path::new(named) == file.path));
         }

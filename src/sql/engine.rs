@@ -25,7 +25,7 @@ pub fn session(own_functions: Vec<Arc<ScalarUDF>>) -> Result<SessionState> {
     config.options_mut().sql_parser.enable_ident_normalization = false;
     let mut scalars = allowed(Defaults::default_scalar_functions(), |function| function.name());
     scalars.extend(own_functions);
-    Ok(SessionStateBuilder::new()
+    let mut session = SessionStateBuilder::new()
         .with_config(config)
         .with_runtime_env(runtime)
         .with_expr_planners(Defaults::default_expr_planners())
@@ -34,7 +34,9 @@ pub fn session(own_functions: Vec<Arc<ScalarUDF>>) -> Result<SessionState> {
         .with_aggregate_functions(allowed(Defaults::default_aggregate_functions(), |function| function.name()))
         .with_window_functions(allowed(Defaults::default_window_functions(), |function| function.name()))
         .with_table_function_list(allowed(Defaults::default_table_functions(), |function| function.name()))
-        .build())
+        .build();
+    session.mark_start_execution();
+    Ok(session)
 }
 
 fn allowed<T>(mut functions: Vec<Arc<T>>, name: impl Fn(&T) -> &str) -> Vec<Arc<T>> {

@@ -27,6 +27,11 @@ pub fn while_planning(error: &DataFusionError, statement: &[TokenWithSpan]) -> E
     ours(error).unwrap_or_else(|| match error.find_root() {
         // These come from evaluating constants, whose results are values too.
         DataFusionError::ArrowError(..) | DataFusionError::Execution(_) => while_running(error, false),
+        // These go on with a dump of the engine's own structures.
+        DataFusionError::NotImplemented(what) => Error::Sql(format!(
+            "the SQL engine does not support this: {}",
+            scrub(what.split('(').next().unwrap_or_default())
+        )),
         root => {
             let mut literals: Vec<&str> = statement.iter().filter_map(|token| literal(&token.token)).collect();
             literals.sort_by_key(|literal| std::cmp::Reverse(literal.len()));

@@ -16,6 +16,7 @@ mod query;
 mod row_filter;
 mod spelling;
 mod statement;
+mod unsound;
 mod view;
 
 use std::sync::Arc;

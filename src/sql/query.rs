@@ -17,7 +17,7 @@ use futures::{FutureExt, StreamExt};
 use super::spelling::{self, Spellings};
 use super::statement::{Query, parse_query};
 use super::view::TableView;
-use super::{Caller, Rows, Storage, engine, errors, functions, guard};
+use super::{Caller, Rows, Storage, engine, errors, functions, guard, unsound};
 use crate::{Error, Result};
 
 pub async fn run(query: &Query, caller: Arc<Caller>, storage: Storage) -> Result<Rows> {
@@ -36,7 +36,8 @@ pub async fn run(query: &Query, caller: Arc<Caller>, storage: Storage) -> Result
     let reveals = seen.contains("detokenize") || views.iter().any(TableView::reveals);
     let schemas: Vec<Schema> = views.iter().map(TableView::stored_schema).collect();
     let spellings = Spellings::new(schemas.iter(), &query.tokens);
-    let respelled = parse_query(spellings.respell(&query.tokens))?;
+    let mut respelled = parse_query(spellings.respell(&query.tokens))?;
+    unsound::mend_or_refuse(&mut respelled)?;
 
     let start = async {
         let session = engine::session(functions::for_queries(&caller))?;

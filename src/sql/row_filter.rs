@@ -7,7 +7,7 @@ use arrow::array::{Array, AsArray, BooleanArray, RecordBatch};
 use arrow::compute::prep_null_mask_filter;
 use arrow::datatypes::{DataType, Field, Schema};
 use datafusion::common::tree_node::TreeNode;
-use datafusion::common::{self, DFSchema, plan_err};
+use datafusion::common::{self, DFSchema, TableReference, plan_err};
 use datafusion::logical_expr::{Expr, ExprSchemable, lit};
 use datafusion::optimizer::simplify_expressions::{ExprSimplifier, SimplifyContext};
 use datafusion::physical_expr::PhysicalExpr;
@@ -40,8 +40,11 @@ impl RowFilter {
             .iter()
             .map(|field| Field::new(spellings.of(field.name()), field.data_type().clone(), true));
         let schema = Schema::new(fields.collect::<Vec<_>>());
+        let qualified = |schema: &Schema| {
+            DFSchema::try_from_qualified_schema(TableReference::bare(spellings.of(&table.name)), schema)
+        };
         let compile = || -> common::Result<Self> {
-            let (session, whole) = (engine::session(functions::identity(caller))?, DFSchema::try_from(schema.clone())?);
+            let (session, whole) = (engine::session(functions::identity(caller))?, qualified(&schema)?);
             let plan = |expr| {
                 checked(session.create_logical_expr_from_sql_expr(ExprWithAlias { expr, alias: None }, &whole)?, &whole)
             };
@@ -52,7 +55,7 @@ impl RowFilter {
                 .map(|column| whole.index_of_column(column))
                 .collect::<common::Result<BTreeSet<_>>>()?;
             let columns = Vec::from_iter(columns);
-            let read = DFSchema::try_from(schema.project(&columns)?)?;
+            let read = qualified(&schema.project(&columns)?)?;
             // As in a query, `now()` and constants are worked out once.
             let context = SimplifyContext::builder()
                 .with_schema(Arc::new(read.clone()))

@@ -114,14 +114,16 @@ impl TableView {
         let (mut outputs, mut shown) = (Vec::new(), Vec::new());
         for column in &self.columns {
             let name = spellings.of(column.stored.name());
-            let mut arguments = vec![Expr::Column(Column::new_unqualified(&name))];
+            // Under a name of its own, the optimizer can never take the stored column for the shown one.
+            let stored = if column.is_changed() { format!("{name}\u{1}stored") } else { name.clone() };
+            let mut arguments = vec![Expr::Column(Column::new_unqualified(&stored))];
             let revealed = || column.leaves.iter().filter_map(|leaf| leaf.revealed.as_ref());
             let limits =
                 revealed().filter_map(|revealed| filter_of(&revealed.rows).transpose()).collect::<Result<_>>()?;
             let as_text_view = column.leaves.is_empty() && column.stored.data_type() == &DataType::Utf8;
             let data_type = if as_text_view { DataType::Utf8View } else { column.stored.data_type().clone() };
             outputs.push(Output {
-                field: Field::new(&name, data_type, true),
+                field: Field::new(&stored, data_type, true),
                 column: column.index,
                 supply: Supply::Stored { limits },
                 marks: column.marks(false),

@@ -50,10 +50,10 @@ pub struct MaskInputs<'a> {
 }
 
 impl Mask {
-    /// Whether the result still stands for one person's value, so that a join on it should match the
-    /// values behind it. The others stand for a group, or for nothing.
+    /// Whether a join on the result can only mean a join on the values behind it. The other masks give
+    /// numbers and dates that someone may well want to compare as they are.
     pub fn identifies(&self) -> bool {
-        matches!(self, Self::Last(_) | Self::First(_) | Self::Hash | Self::Token)
+        !matches!(self, Self::Shift { .. } | Self::Bucket(_) | Self::Year | Self::Age)
     }
 
     /// Masks the step's leaf in a column of tokens. Whether this fails depends on types, never on values, so

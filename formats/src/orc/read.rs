@@ -8,7 +8,7 @@ use bytes::Bytes;
 use orc_rust::array_decoder::NaiveStripeDecoder;
 use orc_rust::projection::ProjectionMask;
 use orc_rust::reader::ChunkReader;
-use orc_rust::reader::metadata::{FileMetadata, read_metadata};
+use orc_rust::reader::metadata::FileMetadata;
 use orc_rust::statistics::TypeStatistics;
 use orc_rust::stripe::{Stripe, StripeMetadata};
 use orc_rust::{ArrowSchemaOptions, TimestampPrecision};
@@ -31,8 +31,7 @@ impl InputFormat for Orc {
     }
 
     fn open(&self, source: Arc<dyn Source>, _: &ReadOptions) -> Result<Arc<dyn InputFile>> {
-        let footer = read_metadata(&mut Chunks(Arc::clone(&source))).map_err(Error::unreadable)?;
-        super::tail::check(&*source, &footer)?;
+        let footer = super::tail::read(&*source)?;
         let split = |(index, stripe): (usize, &StripeMetadata)| Split {
             index,
             bytes: stripe.offset()..stripe.footer_offset() + stripe.footer_length(),

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use arrow::array::*;
-use arrow::compute::{cast, concat, filter, is_not_null, max, max_string, min, min_string};
+use arrow::compute::{cast, concat, filter, is_not_null, max, max_string, min, min_string, take};
 use arrow::datatypes::*;
 use orc_rust::proto::stream::Kind;
 use orc_rust::proto::{self, ColumnStatistics};
@@ -118,6 +118,16 @@ impl Encoder {
             DataType::Timestamp(unit, _) => self.timestamps(whole_numbers(values)?.values(), per_second(*unit)),
             DataType::Struct(_) => {
                 values.as_struct().columns().iter().try_for_each(|member| self.column(member, with_bounds))
+            }
+            DataType::Union(variants, _) => {
+                let union = values.as_union();
+                self.stream(Kind::Data, &runs::bytes(union.type_ids().inner()))?;
+                variants.iter().try_for_each(|(id, _)| {
+                    let own = (0..union.len())
+                        .filter(|&row| union.type_id(row) == id)
+                        .map(|row| union.value_offset(row) as u32);
+                    self.column(&take(union.child(id), &UInt32Array::from_iter_values(own), None)?, with_bounds)
+                })
             }
             DataType::List(_) => {
                 let items = self.items(values.as_list())?;

@@ -107,6 +107,13 @@ fn kind(data_type: &DataType) -> Option<Kind> {
         DataType::Struct(members) if !members.is_empty() => Kind::Struct,
         DataType::List(_) => Kind::List,
         DataType::Map(..) => Kind::Map,
+        DataType::Union(variants, _)
+            if variants.iter().zip(0..).all(|((id, field), at)| {
+                id == at && kind(field.data_type()).is_some() && !field.data_type().is_nested()
+            }) =>
+        {
+            Kind::Union
+        }
         _ => return None,
     })
 }
@@ -124,6 +131,7 @@ fn add_type(data_type: &DataType, types: &mut Vec<proto::Type>) -> u32 {
             types[id].field_names = members.iter().map(|member| member.name().clone()).collect();
             children = members.clone();
         }
+        DataType::Union(variants, _) => children = variants.iter().map(|(_, variant)| variant.clone()).collect(),
         DataType::List(item) => children = vec![item.clone()].into(),
         DataType::Map(entry, _) if let DataType::Struct(pair) = entry.data_type() => children = pair.clone(),
         _ => {}

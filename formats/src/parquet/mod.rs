@@ -1,6 +1,7 @@
 //! Parquet, with Parquet Modular Encryption. A split is a row group.
 
 mod decrypt;
+mod pages;
 mod read;
 mod write;
 

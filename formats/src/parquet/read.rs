@@ -2,19 +2,16 @@ use std::convert::Infallible;
 use std::sync::Arc;
 
 use arrow::datatypes::{DataType, Field, Schema, SchemaRef, TimeUnit};
-use bytes::Bytes;
 use parquet::arrow::ProjectionMask;
 use parquet::arrow::arrow_reader::statistics::StatisticsConverter;
 use parquet::arrow::arrow_reader::{ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReaderBuilder};
 use parquet::basic::{ColumnOrder, SortOrder, Type};
-use parquet::errors::ParquetError;
 use parquet::file::metadata::{ColumnChunkMetaData, RowGroupMetaData};
-use parquet::file::reader::{ChunkReader, Length};
 
 use super::decrypt::Keys;
+use super::pages::Pages;
 use super::{ENCRYPTED_MAGIC, EXTENSIONS, Parquet};
 use crate::input::batch_rows;
-use crate::source::SourceReader;
 use crate::{
     Batches, ColumnStats, DESCRIPTOR_KEY, DataKey, Error, InputFile, InputFormat, ReadOptions, Result, Selection,
     Source, Split, conform, map_leaves,
@@ -32,11 +29,11 @@ impl InputFormat for Parquet {
     fn open(&self, source: Arc<dyn Source>, options: &ReadOptions) -> Result<Arc<dyn InputFile>> {
         let keys = Keys::new(&source, options);
         let settings = ArrowReaderOptions::new().with_file_decryption_properties(keys.properties()?);
-        let pages = Pages { source, sealed: false };
+        let pages = Pages::new(&source, false);
         let footer = ArrowReaderMetadata::load(&pages, settings).map_err(|error| keys.explain(error))?;
         keys.check_framing()?;
         let splits = footer.metadata().row_groups().iter().enumerate().map(split).collect();
-        let mut file = ParquetFile { pages: Pages { sealed: keys.own.get().is_some(), ..pages }, keys, footer, splits };
+        let mut file = ParquetFile { source, keys, footer, splits };
         file.widen_int96()?;
         Ok(Arc::new(file))
     }
@@ -48,7 +45,7 @@ fn split((index, group): (usize, &RowGroupMetaData)) -> Split {
 }
 
 struct ParquetFile {
-    pages: Pages,
+    source: Arc<dyn Source>,
     keys: Arc<Keys>,
     footer: ArrowReaderMetadata,
     splits: Vec<Split>,
@@ -102,12 +99,15 @@ impl ParquetFile {
         };
         let rows = batch_rows(group.num_rows() as u64, group.columns().iter().map(decoded).sum());
         let mask = ProjectionMask::roots(footer.parquet_schema(), columns.iter().copied());
-        let reader = ParquetRecordBatchReaderBuilder::new_with_metadata(self.pages.clone(), footer)
-            .with_row_groups(vec![split.index])
-            .with_projection(mask)
-            .with_batch_size(rows)
-            .build()
-            .map_err(|error| self.keys.explain(error))?;
+        let reader = ParquetRecordBatchReaderBuilder::new_with_metadata(
+            Pages::new(&self.source, self.keys.own.get().is_some()),
+            footer,
+        )
+        .with_row_groups(vec![split.index])
+        .with_projection(mask)
+        .with_batch_size(rows)
+        .build()
+        .map_err(|error| self.keys.explain(error))?;
         let keys = Arc::clone(&self.keys);
         Ok(Box::new(reader.map(move |batch| batch.map_err(|error| keys.explain(error)))))
     }
@@ -169,34 +169,5 @@ impl InputFile for ParquetFile {
 
     fn data_key(&self) -> Option<&DataKey> {
         self.keys.own.get()
-    }
-}
-
-#[derive(Clone)]
-struct Pages {
-    source: Arc<dyn Source>,
-    /// Whether every page is encrypted. Each then starts with its length, which the library ignores.
-    sealed: bool,
-}
-
-impl Length for Pages {
-    fn len(&self) -> u64 {
-        self.source.size()
-    }
-}
-
-impl ChunkReader for Pages {
-    type T = SourceReader;
-
-    fn get_read(&self, start: u64) -> parquet::errors::Result<SourceReader> {
-        Ok(SourceReader::new(&self.source, start..self.source.size(), 4096))
-    }
-
-    fn get_bytes(&self, start: u64, length: usize) -> parquet::errors::Result<Bytes> {
-        let bytes = self.source.read(start..start.saturating_add(length as u64)).map_err(std::io::Error::from)?;
-        if self.sealed && bytes.first_chunk().is_none_or(|len| u32::from_le_bytes(*len) as usize + 4 != length) {
-            return Err(ParquetError::General("a page's length is wrong".into()));
-        }
-        Ok(bytes)
     }
 }

@@ -27,19 +27,22 @@ pub enum Syntax {
     Open,
     /// A JSON string is text or a date.
     Quoted,
+    /// A JSON number or truth value.
+    Bare,
 }
 
 impl Guess {
     pub fn observe(&mut self, text: &str, syntax: Syntax) {
-        let spellings = self.spellings.get_or_insert_with(|| Spelling::all_for(text));
+        let spellings = self.spellings.get_or_insert_with(|| {
+            Spelling::all_for(text).into_iter().chain((syntax == Syntax::Bare).then_some(Spelling::AnyFloat)).collect()
+        });
         spellings.retain(|spelling| {
-            (syntax == Syntax::Open || matches!(spelling, Spelling::Moment(_))) && spelling.fits(text)
+            (syntax != Syntax::Quoted || matches!(spelling, Spelling::Moment(_))) && spelling.fits(text)
         });
         if !self.point_is_decimal
             && let Some(number) = spellings.first().and_then(|first| Number::split(text, first.point()?))
         {
-            self.point_is_decimal = !number.fraction.is_empty()
-                && (number.fraction.len() != 3 || number.whole.len() > 3 || number.whole == b"0");
+            self.point_is_decimal = !number.fraction.is_empty() && !number.could_be_grouped();
         }
     }
 
@@ -139,6 +142,7 @@ fn spelled<'a>(
         Spelling::Float { point, whole_has_point } => {
             parse::<Float64Type>(cells, data_type, |text| spelling::float(text, point, whole_has_point))
         }
+        Spelling::AnyFloat => parse::<Float64Type>(cells, data_type, spelling::any_float),
         Spelling::Truth(words) => {
             let truth = |(row, cell): (usize, Option<&str>)| {
                 cell.map(|text| words.contains(&text).then_some(text == words[1]).ok_or(row)).transpose()
@@ -155,16 +159,33 @@ fn spelled<'a>(
 /// Arrow's parser, checked against a finer type because it rounds.
 fn any_spelling<'a>(
     field: &Field,
-    cells: impl Iterator<Item = Option<&'a str>>,
+    cells: impl Iterator<Item = Option<&'a str>> + Clone,
 ) -> std::result::Result<ArrayRef, usize> {
     let (target, declared) = (field.data_type(), is_declared(field));
+    let plainly = |cell: &str| {
+        [b'.', b','].into_iter().find(|&mark| {
+            Number::split(cell, mark).is_some_and(|number| !number.fraction.is_empty() && !number.could_be_grouped())
+        })
+    };
+    let point =
+        match declared {
+            true => cells.clone().flatten().find_map(plainly).or_else(|| {
+                cells.clone().flatten().find_map(|cell| cell.bytes().find(|byte| matches!(byte, b'.' | b',')))
+            }),
+            false => Spelling::of(field).and_then(|spelling| spelling.point()),
+        };
     let mut text = StringBuilder::new();
     for (row, cell) in cells.enumerate() {
         match cell {
             Some(cell) if target.is_numeric() => {
                 let padded = matches!(cell.trim_start_matches('-').as_bytes(), [b'0', b'0'..=b'9', ..]);
-                let grouped = Number::split(cell, b',').is_some_and(|number| number.fraction.len() == 3);
-                if (padded || grouped) && !declared {
+                let mark = cell.bytes().find(|byte| matches!(byte, b'.' | b','));
+                // `1.200` is 1200 where the point is a comma, so a doubtful mark must be the column's own.
+                let grouped = mark.is_some_and(|mark| {
+                    mark != point.unwrap_or(b'.')
+                        && Number::split(cell, mark).is_some_and(|number| number.could_be_grouped())
+                });
+                if grouped || (padded && !declared) {
                     return Err(row);
                 }
                 text.append_value(cell.trim().replace(',', "."));
@@ -196,7 +217,10 @@ pub fn misfit(field: &Field, guessed: bool, line: u64) -> Error {
         true => Error::WrongGuess { line, column: column.into() },
         false => Error::AtLine {
             line,
-            cause: format!("the value of {column:?} is not exactly of type {}", field.data_type()),
+            cause: format!(
+                "the value of {column:?} is not exactly of type {}; --null and --type say how to read it",
+                field.data_type()
+            ),
         },
     }
 }

@@ -150,7 +150,7 @@ impl Text {
         let Some(rejects) = rejects else {
             return Err(Error::AtLine {
                 line,
-                cause: format!("{cause}; fix it, or give --rejects FILE to set such rows aside"),
+                cause: format!("{cause}; fix it, or set such rows aside with `protect --rejects FILE`"),
             });
         };
         let text = self.text[row].trim_end_matches(['\r', '\n']).to_owned();
@@ -164,7 +164,7 @@ pub fn survey<T: Send>(
     files: &[&Arc<Content>],
     thorough: bool,
     look: impl Fn(usize, &Text, usize) -> Result<T> + Send + Sync,
-    mut gather: impl FnMut(usize, T) -> Result<()>,
+    mut gather: impl FnMut(usize, T),
 ) -> Result<()> {
     let all: Vec<(usize, &Split)> =
         files.iter().enumerate().flat_map(|(at, file)| file.splits.iter().map(move |split| (at, split))).collect();
@@ -176,7 +176,7 @@ pub fn survey<T: Send>(
     };
     std::thread::scope(|scope| {
         in_order(scope, all.into_iter().step_by(step), 1, work)
-            .try_for_each(|seen| seen.and_then(|(at, seen)| gather(at, seen)))
+            .try_for_each(|seen| seen.map(|(at, seen)| gather(at, seen)))
     })
 }
 

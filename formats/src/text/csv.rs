@@ -29,7 +29,7 @@ impl Csv {
         let (head, complete) = content::head(&*source, start)?;
         let dialect = match &options.written_from {
             Some(schema) => {
-                let marks = Marks { delimiter: self.delimiter, newline: b'\n' };
+                let marks = Marks { delimiter: self.delimiter, newline: b'\n', quote: b'"' };
                 let header = marks.record(&head, 0, &mut Vec::new()).bytes;
                 let names = schema.fields().iter().map(|field| field.name().clone()).collect();
                 Dialect {
@@ -120,7 +120,6 @@ fn guess(layouts: &[Arc<Layout>], thorough: bool, options: &TextOptions) -> Resu
         for (name, seen) in layouts[file].dialect.names.iter().zip(seen) {
             guesses.get_mut(name).into_iter().for_each(|guess| guess.merge(seen.clone()));
         }
-        Ok(())
     })?;
     Ok(guesses)
 }
@@ -166,8 +165,11 @@ impl Layout {
                         cause: "a quote is never closed".into(),
                     });
                 }
-                Some(Fault::TextAfterQuote) => Some("a quoted field goes on after its closing quote".to_owned()),
+                Some(Fault::TextAfterQuote) => Some("a quoted field goes on after its closing quote (--no-quotes reads quotes as text)".to_owned()),
                 None if !self.ours && width > 1 && fields.iter().all(blank) => None,
+                None if !self.ours && fields.iter().any(|field| field.quoted) && self.swallows_rows(&bytes[record.bytes.clone()]) => {
+                    Some("a quoted field runs over lines that each look like a whole row (--no-quotes reads quotes as text)".to_owned())
+                }
                 None if fields.len() != width => {
                     Some(format!("the row has {} fields, and the header has {width}", fields.len()))
                 }
@@ -185,6 +187,15 @@ impl Layout {
             (span.start, span.end) = (start, rows.unquoted.len() as u32);
         }
         Ok(!rows.starts.is_empty())
+    }
+
+    /// Two stray quotes join the rows between them into one, with their values in some other column.
+    fn swallows_rows(&self, record: &[u8]) -> bool {
+        let (Marks { delimiter, newline, .. }, width) = (self.dialect.marks, self.dialect.names.len() as u64);
+        let record = record.strip_suffix(&[newline]).unwrap_or(record);
+        width > 1
+            && memchr::memchr(newline, record).is_some()
+            && record.split(|&byte| byte == newline).all(|line| content::count(delimiter, line) + 1 == width)
     }
 
     fn cells<'a>(
@@ -215,6 +226,10 @@ impl InputFile for CsvFile {
 
     fn splits(&self) -> &[Split] {
         &self.layout.content.splits
+    }
+
+    fn guessed_header(&self) -> bool {
+        !self.layout.ours
     }
 
     fn read(&self, split: &Split, selection: &Selection) -> Result<Batches> {

@@ -5,7 +5,7 @@
 use std::collections::{HashMap, HashSet};
 
 use super::content::{count, not_utf8};
-use super::records::{Marks, Span};
+use super::records::{Marks, NO_QUOTE, Span};
 use super::spelling::Spelling;
 use crate::{Error, Result, TextOptions};
 
@@ -55,7 +55,8 @@ impl Dialect {
             Some(line @ 1..) => lines.by_ref().take(line as usize - 1).map(str::len).sum(),
             _ => named.map_or(0, |(len, _)| len),
         };
-        let rows_with = |delimiter| read_rows(text, start, Marks { delimiter, newline }, complete);
+        let quote = if options.no_quotes { NO_QUOTE } else { b'"' };
+        let rows_with = |delimiter| read_rows(text, start, Marks { delimiter, newline, quote }, complete);
         let delimiter = match options.delimiter.or(named.map(|(_, delimiter)| delimiter)) {
             Some(given) if given.is_ascii() && !matches!(given, '"' | '\r' | '\n') => given as u8,
             Some(_) => {
@@ -81,7 +82,12 @@ impl Dialect {
         let body = if headless { rows[0].start } else { rows[0].end };
         let quotes_everything =
             rows.iter().filter(|row| row.filled(text) > 0).all(|row| row.fields.iter().all(|field| field.quoted));
-        Ok(Self { marks: Marks { delimiter, newline }, names, body: (body as u64, line_of(body)), quotes_everything })
+        Ok(Self {
+            marks: Marks { delimiter, newline, quote },
+            names,
+            body: (body as u64, line_of(body)),
+            quotes_everything,
+        })
     }
 }
 
@@ -122,17 +128,25 @@ fn likeliest_delimiter(text: &str, usual: u8, rows_with: impl Fn(u8) -> Vec<Row>
 /// Skips empty rows and titles. The error is a row and what is wrong with it.
 fn find_header(text: &str, rows: &[Row]) -> std::result::Result<Option<usize>, (usize, &'static str)> {
     let width = usual_width(text, rows).0;
-    let is_title = |row: &Row| {
-        width > 1 && (2 * row.fields.len() <= width || (row.filled(text) == 1 && !row.fields[0].is_empty()))
+    let filled = |at: &usize| rows.get(*at).is_some_and(|row| row.filled(text) > 0);
+    // A row of several cells is a title only above an empty row. Otherwise it is a header that is too narrow.
+    let is_title = |at: usize| {
+        let (row, set_apart) = (&rows[at], (at..at + 4).any(|below| below < rows.len() && !filled(&below)));
+        width > 1
+            && ((set_apart && 2 * row.fields.len() <= width) || (row.filled(text) == 1 && !row.fields[0].is_empty()))
     };
-    let filled = |at: &usize| rows[*at].filled(text) > 0;
     let Some(first) = (0..rows.len()).find(filled) else { return Ok(None) };
-    let header = (first..rows.len()).filter(filled).find(|&at| !is_title(&rows[at])).unwrap_or(first);
+    let header = (first..rows.len()).filter(filled).find(|&at| !is_title(at)).unwrap_or(first);
     // `name`, then `Smith, Jo`: one column with stray commas looks just like a title above two.
     if header > first && width == 2 && filled(&(header - 1)) {
         return Err((first, "this could be the header, or a title above it"));
     }
     let cells: Vec<_> = rows[header].fields.iter().map(|field| field.text(text)).collect();
+    let below = rows.get(header + 1).filter(|row| row.filled(text) == cells.len() && row.fields.len() == cells.len());
+    let is_wordy = |row: &Row| !row.fields.iter().any(|field| looks_like_data(field.text(text).trim()));
+    if cells[1..].iter().any(|cell| cell.trim().is_empty()) && below.is_some_and(is_wordy) {
+        return Err((header, "this row has gaps, so the header could be the next one"));
+    }
     let numbered = cells.iter().zip(0..).all(|(cell, at): (_, u32)| *cell == at.to_string());
     match !numbered && cells.iter().any(|cell| looks_like_data(cell.trim())) {
         true => Err((header, "this row looks like data, not like a header")),
@@ -140,7 +154,7 @@ fn find_header(text: &str, rows: &[Row]) -> std::result::Result<Option<usize>, (
     }
 }
 
-fn looks_like_data(cell: &str) -> bool {
+pub fn looks_like_data(cell: &str) -> bool {
     let is_year = |digits: &str| digits.parse().is_ok_and(|year: u32| (1900..2100).contains(&year));
     let digits = cell.bytes().filter(u8::is_ascii_digit).count();
     let is_period = digits <= 6

@@ -73,6 +73,11 @@ fn infer(contents: &[Arc<Content>], options: &ReadOptions) -> Result<(Vec<Field>
     {
         shape = survey(contents, true)?;
     }
+    if shape.has_data_for_keys() || matches!(shape, Shape::Mixed) {
+        return Err(Error::Invalid(
+            "its rows' keys look like data, and keys are never tokenized; make them values".into(),
+        ));
+    }
     let field = |(name, member): &(String, Shape)| match known(name) {
         Some(known) => Ok((readable(&known)?, false)),
         None => Ok((member.field(name)?, true)),
@@ -100,14 +105,12 @@ fn survey(contents: &[Arc<Content>], thorough: bool) -> Result<Shape> {
             && let Some((rows, starts)) = next_rows(text, &mut next, most_rows)?
         {
             count += starts.len();
-            shape.merge(rows.shape()).map_err(|cause| Error::AtLine { line: text.line_at(starts[0]), cause })?;
+            shape.merge(rows.shape());
         }
         Ok(shape)
     };
     let mut shape = Shape::Unseen;
-    content::survey(&contents.iter().collect::<Vec<_>>(), thorough, look, |_, seen| {
-        shape.merge(seen).map_err(Error::Invalid)
-    })?;
+    content::survey(&contents.iter().collect::<Vec<_>>(), thorough, look, |_, seen| shape.merge(seen))?;
     Ok(shape)
 }
 
@@ -119,8 +122,7 @@ fn next_rows<'a>(text: &'a Text, next: &mut usize, most: usize) -> Result<Option
         *next = place.end;
         match Entries::parse(line) {
             Some(entries) => {
-                rows.push_object(entries, 0)
-                    .map_err(|cause| Error::AtLine { line: text.line_at(place.start), cause })?;
+                rows.push_row(entries).map_err(|cause| Error::AtLine { line: text.line_at(place.start), cause })?;
                 starts.push(place.start);
             }
             None if line.trim().is_empty() => {}

@@ -6,6 +6,7 @@
 use std::borrow::Cow;
 use std::collections::HashMap;
 use std::fmt;
+use std::mem::discriminant;
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, ListArray, StructArray, new_null_array};
@@ -16,15 +17,18 @@ use serde::de::{Deserializer, MapAccess, Visitor};
 use serde_json::value::RawValue;
 
 use super::cells::{self, Guess, Syntax};
-use super::dialect::MOST_COLUMNS;
+use super::dialect::{MOST_COLUMNS, looks_like_data};
 use crate::Result;
 
 const DEEPEST: usize = 32;
+const TOO_MANY_KEYS: &str = "the rows have over 20,000 different keys";
 
 /// The values at one place in the rows. `present` has an entry for each; the rest depends on their kind.
 #[derive(Default)]
 pub struct Node<'a> {
     present: Vec<bool>,
+    /// Each value that is present, as written.
+    written: Vec<&'a str>,
     kind: Kind<'a>,
 }
 
@@ -32,7 +36,9 @@ pub struct Node<'a> {
 enum Kind<'a> {
     #[default]
     Unseen,
-    Scalars(Vec<(Cow<'a, str>, Syntax)>),
+    Scalars,
+    /// Values of several kinds, which only text can hold.
+    Mixed,
     Lists(Vec<usize>, Box<Node<'a>>),
     Objects(Members<Node<'a>>),
 }
@@ -51,19 +57,19 @@ impl<T> Default for Members<T> {
 }
 
 impl<T: Default> Members<T> {
-    /// Rows mostly repeat their order of keys, so `likely` saves a hash.
-    fn entry(&mut self, name: &str, likely: usize) -> std::result::Result<&mut T, String> {
+    /// Rows mostly repeat their order of keys, so `likely` saves a hash. `None` if there are too many.
+    fn entry(&mut self, name: &str, likely: usize) -> Option<&mut T> {
         let at = match self.list.get(likely) {
             Some((known, _)) if known == name => likely,
             _ if let Some(&at) = self.places.get(name) => at,
-            _ if self.list.len() == MOST_COLUMNS => return Err("an object has over 20,000 different keys".into()),
+            _ if self.list.len() == MOST_COLUMNS => return None,
             _ => {
                 self.places.insert(name.to_owned(), self.list.len());
                 self.list.push((name.to_owned(), T::default()));
                 self.list.len() - 1
             }
         };
-        Ok(&mut self.list[at].1)
+        Some(&mut self.list[at].1)
     }
 }
 
@@ -100,67 +106,74 @@ impl<'de> Deserialize<'de> for Entries<'de> {
     }
 }
 
-const MIXED: &str = "a key holds an object or a list in one row, and something else in another";
-
 impl<'a> Node<'a> {
-    pub fn push_object(&mut self, entries: Entries<'a>, depth: usize) -> std::result::Result<(), String> {
-        if let Kind::Unseen = self.kind {
-            self.kind = Kind::Objects(Members::default());
-        }
-        let Kind::Objects(members) = &mut self.kind else { return Err(MIXED.into()) };
+    pub fn push_row(&mut self, entries: Entries<'a>) -> std::result::Result<(), String> {
+        self.push_members(entries, 0)?;
+        self.present.push(true);
+        if let Kind::Mixed = self.kind { Err(TOO_MANY_KEYS.into()) } else { Ok(()) }
+    }
+
+    fn push_members(&mut self, entries: Entries<'a>, depth: usize) -> std::result::Result<(), String> {
         let row = self.present.len();
+        let Kind::Objects(members) = self.settle(Kind::Objects(Members::default())) else { return Ok(()) };
         for (at, (key, value)) in entries.0.into_iter().enumerate() {
-            let member = members.entry(&key, at)?;
+            let Some(member) = members.entry(&key, at) else {
+                self.kind = Kind::Mixed;
+                break;
+            };
             if member.present.len() > row {
                 return Err("an object has the same key twice".into());
             }
             member.present.resize(row, false);
             member.push(value.get(), depth + 1)?;
         }
-        self.present.push(true);
         Ok(())
     }
 
     fn push(&mut self, json: &'a str, depth: usize) -> std::result::Result<(), String> {
         let invalid = || "a string has an invalid escape".to_owned();
-        let scalar = match json.as_bytes().first() {
+        match json.as_bytes().first() {
             _ if depth > DEEPEST => return Err("the row is nested over 32 deep".into()),
             Some(b'n') => {
                 self.present.push(false);
                 return Ok(());
             }
-            Some(b'{') => return self.push_object(Entries::parse(json).ok_or_else(invalid)?, depth),
+            Some(b'{') => self.push_members(Entries::parse(json).ok_or_else(invalid)?, depth)?,
             Some(b'[') => {
-                if let Kind::Unseen = self.kind {
-                    self.kind = Kind::Lists(Vec::new(), Box::default());
+                if let Kind::Lists(lengths, items) = self.settle(Kind::Lists(Vec::new(), Box::default())) {
+                    let values: Vec<&RawValue> = serde_json::from_str(json).map_err(|_| invalid())?;
+                    lengths.push(values.len());
+                    values.into_iter().try_for_each(|value| items.push(value.get(), depth + 1))?;
                 }
-                let Kind::Lists(lengths, items) = &mut self.kind else { return Err(MIXED.into()) };
-                let values: Vec<&RawValue> = serde_json::from_str(json).map_err(|_| invalid())?;
-                lengths.push(values.len());
-                self.present.push(true);
-                return values.into_iter().try_for_each(|value| items.push(value.get(), depth + 1));
             }
-            Some(b'"') if json.contains('\\') => {
-                (Cow::Owned(serde_json::from_str(json).map_err(|_| invalid())?), Syntax::Quoted)
-            }
-            Some(b'"') => (Cow::Borrowed(&json[1..json.len() - 1]), Syntax::Quoted),
-            _ => (Cow::Borrowed(json), Syntax::Open),
-        };
-        if let Kind::Unseen = self.kind {
-            self.kind = Kind::Scalars(Vec::new());
+            _ if matches!(self.kind, Kind::Scalars) => {}
+            _ => drop(self.settle(Kind::Scalars)),
         }
-        let Kind::Scalars(scalars) = &mut self.kind else { return Err(MIXED.into()) };
-        scalars.push(scalar);
+        self.written.push(json);
         self.present.push(true);
         Ok(())
+    }
+
+    /// The node's kind, once it has also seen a value of `kind`.
+    fn settle(&mut self, kind: Kind<'a>) -> &mut Kind<'a> {
+        if let Kind::Unseen = self.kind {
+            self.kind = kind;
+        } else if discriminant(&self.kind) != discriminant(&kind) {
+            self.kind = Kind::Mixed;
+        }
+        &mut self.kind
     }
 
     pub fn shape(&self) -> Shape {
         match &self.kind {
             Kind::Unseen => Shape::Unseen,
-            Kind::Scalars(scalars) => {
+            Kind::Mixed => Shape::Mixed,
+            Kind::Scalars => {
                 let mut guess = Guess::default();
-                scalars.iter().for_each(|(text, syntax)| guess.observe(text, *syntax));
+                self.written
+                    .iter()
+                    .filter_map(|json| cell(json))
+                    .for_each(|(text, syntax)| guess.observe(&text, syntax));
                 Shape::Scalar(guess)
             }
             Kind::Lists(_, items) => Shape::List(Box::new(items.shape())),
@@ -196,22 +209,22 @@ impl<'a> Node<'a> {
         let nulls = || Some(NullBuffer::from_iter(present()));
         match (&self.kind, field.data_type()) {
             (Kind::Unseen, data_type) => Ok(new_null_array(data_type, rows)),
-            (Kind::Scalars(scalars), data_type) if !data_type.is_nested() => {
+            (kind, data_type)
+                if data_type == &DataType::Utf8 || (matches!(kind, Kind::Scalars) && !data_type.is_nested()) =>
+            {
                 // A guess that a column is numbers does not hold for `"12"`, nor that it is dates for `""`.
                 let takes = |(text, syntax): &(Cow<str>, Syntax)| {
                     !guessed
                         || data_type == &DataType::Utf8
-                        || *syntax == Syntax::Open
+                        || *syntax == Syntax::Bare
                         || (data_type.is_temporal() && !text.is_empty())
                 };
-                let mut values = scalars.iter();
-                let cell = |(row, present): (usize, bool)| match present.then(|| values.next()).flatten() {
-                    Some(scalar) if !takes(scalar) => Err(row),
-                    scalar => Ok(scalar.map(|(text, _)| text.as_ref())),
-                };
-                let cells: Vec<Option<&str>> =
-                    present().enumerate().map(cell).collect::<std::result::Result<_, _>>()?;
-                cells::build(field, guessed, cells.iter().copied())
+                let (mut values, mut cells) = (self.written.iter(), Vec::with_capacity(rows));
+                for (row, present) in present().enumerate() {
+                    let json = present.then(|| values.next()).flatten();
+                    cells.push(json.map(|json| cell(json).filter(takes).map(|(text, _)| text).ok_or(row)).transpose()?);
+                }
+                cells::build(field, guessed, cells.iter().map(Option::as_deref))
             }
             (Kind::Lists(lengths, items), DataType::List(item)) => {
                 let mut lengths = lengths.iter().copied();
@@ -240,36 +253,58 @@ impl<'a> Node<'a> {
     }
 }
 
+/// A string's text, or any other value as it is written. `None` for a string with an invalid escape.
+#[inline]
+fn cell(json: &str) -> Option<(Cow<'_, str>, Syntax)> {
+    match json.strip_prefix('"').and_then(|rest| rest.strip_suffix('"')) {
+        Some(text) if text.as_bytes().contains(&b'\\') => {
+            Some((Cow::Owned(serde_json::from_str(json).ok()?), Syntax::Quoted))
+        }
+        Some(text) => Some((text.into(), Syntax::Quoted)),
+        None => Some((json.into(), Syntax::Bare)),
+    }
+}
+
 /// What the rows seen so far say of the type at one place.
 #[derive(Clone, Default)]
 pub enum Shape {
     #[default]
     Unseen,
+    Mixed,
     Scalar(Guess),
     List(Box<Shape>),
     Object(Members<Shape>),
 }
 
 impl Shape {
-    pub fn merge(&mut self, other: Self) -> std::result::Result<(), String> {
-        match (self, other) {
+    pub fn merge(&mut self, other: Self) {
+        match (&mut *self, other) {
             (_, Self::Unseen) => {}
-            (ours @ Self::Unseen, theirs) => *ours = theirs,
+            (Self::Unseen, theirs) => *self = theirs,
             (Self::Scalar(ours), Self::Scalar(theirs)) => ours.merge(theirs),
-            (Self::List(ours), Self::List(theirs)) => ours.merge(*theirs)?,
+            (Self::List(ours), Self::List(theirs)) => ours.merge(*theirs),
             (Self::Object(ours), Self::Object(theirs)) => {
-                for (at, (name, member)) in theirs.list.into_iter().enumerate() {
-                    ours.entry(&name, at)?.merge(member)?;
+                let mut members = theirs.list.into_iter().enumerate();
+                if members
+                    .try_for_each(|(at, (name, member))| ours.entry(&name, at).map(|ours| ours.merge(member)))
+                    .is_none()
+                {
+                    *self = Self::Mixed;
                 }
             }
-            _ => return Err(MIXED.into()),
+            _ => *self = Self::Mixed,
         }
-        Ok(())
+    }
+
+    /// Whether these are objects whose keys are data, such as addresses or ids. As names they would stay clear.
+    pub fn has_data_for_keys(&self) -> bool {
+        self.members().iter().any(|(name, _)| looks_like_data(name))
     }
 
     pub fn is_unsettled(&self) -> bool {
         match self {
             Self::Unseen => true,
+            Self::Mixed => false,
             Self::Scalar(guess) => guess.is_unsettled(false),
             Self::List(item) => item.is_unsettled(),
             Self::Object(members) => members.list.iter().any(|(_, member)| member.is_unsettled()),
@@ -282,7 +317,8 @@ impl Shape {
 
     pub fn field(&self, name: &str) -> Result<Field> {
         let data_type = match self {
-            Self::Unseen => DataType::Utf8,
+            Self::Unseen | Self::Mixed => DataType::Utf8,
+            Self::Object(members) if members.list.is_empty() || self.has_data_for_keys() => DataType::Utf8,
             Self::Scalar(guess) => return guess.field(name, false),
             Self::List(item) => DataType::List(Arc::new(item.field(name)?.with_name("item"))),
             Self::Object(members) => {

@@ -15,5 +15,5 @@ mod write;
 
 pub use csv::Csv;
 pub use json::JsonLines;
-pub use options::{RejectedRow, Rejects, TextOptions, declared_field, was_inferred};
+pub use options::{RejectedRow, Rejects, TextOptions, declared_field, is_declared, was_inferred};
 pub use write::CsvWriter;

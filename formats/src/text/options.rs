@@ -14,6 +14,8 @@ pub struct TextOptions {
     /// A label from the WHATWG Encoding Standard. UTF-8 by default.
     pub encoding: Option<String>,
     pub delimiter: Option<char>,
+    /// Whether `"` is a character like any other.
+    pub no_quotes: bool,
     /// The line of the header, from 1. With 0 there is none, and the columns are `c1`, `c2` and so on.
     pub header_line: Option<u64>,
     /// Unquoted text that stands for NULL, as nothing does.
@@ -39,7 +41,7 @@ impl TextOptions {
 /// Marks a field whose type the user gave, so that `007` may become 7.
 const DECLARED_KEY: &str = "cloakroom.declared";
 
-pub(super) fn is_declared(field: &Field) -> bool {
+pub fn is_declared(field: &Field) -> bool {
     field.metadata().contains_key(DECLARED_KEY)
 }
 

@@ -13,7 +13,12 @@ pub struct Marks {
     pub delimiter: u8,
     /// `\n`, with any `\r` before it, or else `\r` alone.
     pub newline: u8,
+    /// `"`, or `NO_QUOTE`.
+    pub quote: u8,
 }
+
+/// UTF-8 never has this byte.
+pub const NO_QUOTE: u8 = 0xff;
 
 /// A field's place, inside its quotes if it has any.
 #[derive(Clone, Copy)]
@@ -61,8 +66,8 @@ impl Marks {
     /// Appends the fields of the record at `start`.
     #[inline]
     pub fn record(self, bytes: &[u8], start: usize, fields: &mut Vec<Span>) -> Record {
-        let stop = memchr2(self.newline, b'"', &bytes[start..]).map_or(bytes.len(), |at| start + at);
-        if bytes.get(stop) == Some(&b'"') {
+        let stop = memchr2(self.newline, self.quote, &bytes[start..]).map_or(bytes.len(), |at| start + at);
+        if bytes.get(stop) == Some(&self.quote) {
             return self.record_with_quotes(bytes, start, fields);
         }
         let mut field = start;
@@ -86,14 +91,14 @@ impl Marks {
         let (mut at, mut fault) = (start, None);
         loop {
             let mut quoted = None;
-            if bytes.get(at) == Some(&b'"') {
+            if bytes.get(at) == Some(&self.quote) {
                 let mut span = Span { quoted: true, ..Span::bare(at + 1, at + 1) };
                 loop {
-                    let Some(found) = memchr(b'"', &bytes[at + 1..]) else {
+                    let Some(found) = memchr(self.quote, &bytes[at + 1..]) else {
                         return Record { bytes: start..bytes.len(), fault: Some(Fault::UnclosedQuote), ended: false };
                     };
                     (span.end, at) = ((at + 1 + found) as u32, at + found + 2);
-                    if bytes.get(at) != Some(&b'"') {
+                    if bytes.get(at) != Some(&self.quote) {
                         break;
                     }
                     span.doubled_quotes = true;
@@ -122,7 +127,7 @@ impl Marks {
         let (mut at, mut fields) = (0, Vec::new());
         loop {
             // Up to the next quote, every line ending ends a record.
-            let quote = memchr(b'"', &bytes[at..]).map(|found| at + found);
+            let quote = memchr(self.quote, &bytes[at..]).map(|found| at + found);
             at += memrchr(self.newline, &bytes[at..quote.unwrap_or(bytes.len())]).map_or(0, |found| found + 1);
             fields.clear();
             match quote.map(|_| self.record_with_quotes(bytes, at, &mut fields)) {

@@ -9,6 +9,7 @@ use chrono::format::{Item, Parsed, StrftimeItems};
 use chrono::{Datelike, NaiveDate, NaiveTime, Timelike};
 
 pub const SPELLING_KEY: &str = "cloakroom.spelling";
+const ANY_FLOAT: &str = "any";
 const ISO_DATE: &str = "%Y-%m-%d";
 
 const DATES: [&str; 13] = [
@@ -62,6 +63,8 @@ pub enum Spelling {
         point: u8,
         whole_has_point: bool,
     },
+    /// A JSON number, where `1.10` is just 1.1.
+    AnyFloat,
     Truth([&'static str; 2]),
     Moment(Arc<Moment>),
 }
@@ -79,7 +82,7 @@ impl Spelling {
         let mut all = vec![Self::Integer];
         for point in [b'.', b','] {
             let scale = Number::split(text, point).map_or(0, |number| number.fraction.len().min(39) as u8);
-            let precisions = [18, 38].into_iter().filter(|&precision| (1..precision).contains(&scale));
+            let precisions = [18, 38].into_iter().filter(|&precision| (2..precision).contains(&scale));
             all.extend(precisions.map(|precision| Self::Decimal { point, precision, scale }));
             all.extend([false, true].map(|whole_has_point| Self::Float { point, whole_has_point }));
         }
@@ -109,6 +112,7 @@ impl Spelling {
             &DataType::Decimal128(precision, scale @ 1..) => {
                 Some(Self::Decimal { point, precision, scale: scale as u8 })
             }
+            DataType::Float64 if noted == Some(ANY_FLOAT) => Some(Self::AnyFloat),
             DataType::Float64 => {
                 Some(Self::Float { point, whole_has_point: noted.is_none_or(|noted| noted.ends_with('0')) })
             }
@@ -125,6 +129,7 @@ impl Spelling {
     pub fn field(&self, name: &str) -> Field {
         let noted = match self {
             Self::Integer => "1".to_owned(),
+            Self::AnyFloat => ANY_FLOAT.to_owned(),
             Self::Decimal { point, .. } | Self::Float { point, whole_has_point: true } => {
                 format!("1{}0", char::from(*point))
             }
@@ -139,7 +144,7 @@ impl Spelling {
         match self {
             Self::Integer => DataType::Int64,
             Self::Decimal { precision, scale, .. } => DataType::Decimal128(*precision, *scale as i8),
-            Self::Float { .. } => DataType::Float64,
+            Self::Float { .. } | Self::AnyFloat => DataType::Float64,
             Self::Truth(_) => DataType::Boolean,
             Self::Moment(moment) => moment.data_type.clone(),
         }
@@ -161,6 +166,7 @@ impl Spelling {
             Self::Integer => integer(text).is_some(),
             Self::Decimal { point, precision, scale } => decimal(text, *point, *precision, *scale).is_some(),
             Self::Float { point, whole_has_point } => float(text, *point, *whole_has_point).is_some(),
+            Self::AnyFloat => any_float(text).is_some(),
             Self::Truth(words) => words.contains(&text),
             Self::Moment(moment) => moment.parse(text).is_some(),
         }
@@ -194,6 +200,11 @@ impl<'a> Number<'a> {
             whole,
             fraction,
         })
+    }
+
+    /// Whether the mark could be one between thousands, as in `1,200`.
+    pub fn could_be_grouped(&self) -> bool {
+        self.fraction.len() == 3 && self.whole.len() <= 3 && self.whole != b"0"
     }
 
     /// All the digits as one number, if there are at most `most`. `None` for a negative zero too.
@@ -243,6 +254,13 @@ pub fn float(text: &str, point: u8, whole_has_point: bool) -> Option<f64> {
         }
     };
     parse().filter(|value| tidy && survives(value))
+}
+
+#[inline]
+pub fn any_float(text: &str) -> Option<f64> {
+    let digits = text.bytes().take_while(|byte| !matches!(byte, b'e' | b'E')).filter(u8::is_ascii_digit).count();
+    let short = text.parse().ok().filter(|value: &f64| digits <= 15 && value.is_finite());
+    short.or_else(|| float(text, b'.', text.ends_with(".0")))
 }
 
 pub fn spell_float(value: f64, point: u8, whole_has_point: bool, out: &mut String) {

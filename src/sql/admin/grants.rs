@@ -32,7 +32,12 @@ pub fn change(
             require_administrator(caller)?;
         }
         check_form(effect, privilege, on, terms)?;
-        for scope in scopes(caller, on)? {
+        let scopes = scopes(caller, on).or_else(|error| match on {
+            // The error lists the table's columns.
+            Object::Table { .. } => require_administrator(caller).and(Err(error)),
+            _ => Err(error),
+        });
+        for scope in scopes? {
             let reached = leaves_in(caller, &scope)?;
             authorize(caller, privilege, &scope, &reached)?;
             let mask =
@@ -46,14 +51,20 @@ pub fn change(
                     scope: scope.clone(),
                     row_filter: terms.row_filter.clone(),
                 };
-                match effect {
-                    Some(effect) => changes.push(Change::Put(Record::Grant(Grant {
-                        key: key(effect),
-                        mask: mask.clone(),
-                        until: terms.until,
-                    }))),
-                    None => changes.extend(revoke(caller, &key(Effect::Grant), &mut notes)?),
-                }
+                let Some(effect) = effect else {
+                    // SELECT is never granted on a column, so revoking it there can only mean the denial.
+                    let on_column = matches!(&scope, Scope::Table { path, .. } if !path.is_empty());
+                    let lifts = terms.lifts_denial || (privilege == Privilege::Select && on_column);
+                    changes.extend(revoke(caller, &key(if lifts { Effect::Deny } else { Effect::Grant }))?);
+                    continue;
+                };
+                let grant = Grant { key: key(effect), mask: mask.clone(), until: terms.until };
+                notes.extend(
+                    caller.state.policy.grants_to(grantee).any(|held| is_wider(held, &grant)).then(|| {
+                        format!("{grantee} keeps a wider one too, since they add up; REVOKE first to narrow it")
+                    }),
+                );
+                changes.push(Change::Put(Record::Grant(grant)));
             }
         }
     }
@@ -225,32 +236,33 @@ fn check_filter(caller: &Arc<Caller>, table: &Table, filter: &str) -> Result<()>
     Ok(())
 }
 
-/// Takes away the grants within the scope. Only where there is none does it lift a denial, and only one of
-/// exactly that scope, so that revoking a table never uncovers its denied columns.
-fn revoke(caller: &Caller, wanted: &GrantKey, notes: &mut Vec<String>) -> Result<Vec<Change>> {
-    let held = || {
-        caller
-            .state
-            .policy
-            .grants_to(&wanted.grantee)
-            .map(|grant| &grant.key)
-            .filter(|key| key.privilege == wanted.privilege)
+fn is_wider(held: &Grant<Mask>, new: &Grant<Mask>) -> bool {
+    let width = |grant: &Grant<Mask>| {
+        (grant.key.row_filter.is_none(), grant.mask.is_none(), grant.mask.clone(), grant.until.unwrap_or(i64::MAX))
     };
-    let matches = |key: &&GrantKey| {
-        key.effect == Effect::Grant
-            && wanted.scope.contains(&key.scope)
+    (held.key.effect, held.key.privilege) == (new.key.effect, new.key.privilege)
+        && held.key.scope.contains(&new.key.scope)
+        && width(held) > width(new)
+}
+
+/// Takes away the grants within a scope, or the denials of exactly that scope.
+fn revoke(caller: &Caller, wanted: &GrantKey) -> Result<Vec<Change>> {
+    let matches = |Grant { key, .. }: &&Grant<Mask>| {
+        let in_scope =
+            if wanted.effect == Effect::Deny { wanted.scope == key.scope } else { wanted.scope.contains(&key.scope) };
+        (key.effect, key.privilege) == (wanted.effect, wanted.privilege)
+            && in_scope
             && (wanted.row_filter.is_none() || wanted.row_filter == key.row_filter)
     };
-    let mut keys: Vec<&GrantKey> = held().filter(matches).collect();
-    if keys.is_empty() && wanted.row_filter.is_none() {
-        keys.extend(held().filter(|key| key.effect == Effect::Deny && key.scope == wanted.scope));
-        notes.extend(keys.first().map(|_| "that lifted a DENY".to_owned()));
-    }
-    if keys.is_empty() {
+    let held = caller.state.policy.grants_to(&wanted.grantee).filter(matches);
+    let changes: Vec<Change> = held.map(|grant| Change::Remove(RecordId::Grant(grant.clone()))).collect();
+    if changes.is_empty() {
         refuse!(
-            "{} has no such grant of its own, so nothing would be revoked. It may come from a role or a wider grant, which SHOW GRANTS lists; DENY overrules both",
-            wanted.grantee
+            "{} has no such {} of its own, so nothing would be revoked. SHOW GRANTS lists those of its roles too; \
+             DENY overrules any grant, and REVOKE DENY lifts a denial",
+            wanted.grantee,
+            if wanted.effect == Effect::Deny { "denial" } else { "grant" }
         );
     }
-    Ok(keys.into_iter().map(|key| Change::Remove(RecordId::Grant(key.clone()))).collect())
+    Ok(changes)
 }

@@ -90,6 +90,8 @@ pub struct Terms {
     pub row_filter: Option<String>,
     pub mask: Option<Mask>,
     pub until: Option<i64>,
+    /// For `REVOKE DENY`.
+    pub lifts_denial: bool,
 }
 
 /// The changes to commit, and what to tell the user.
@@ -136,7 +138,7 @@ pub async fn change(
                             .policy
                             .grants()
                             .filter(|grant| grant.key.scope.is_in_table(name))
-                            .map(|grant| RecordId::Grant(grant.key.clone()));
+                            .map(|grant| RecordId::Grant(grant.clone()));
                         Ok((
                             grants.chain([RecordId::Table(name.clone())]).map(Change::Remove).collect(),
                             format!("dropped the table {name}"),

@@ -23,8 +23,8 @@ const PRIVILEGES: [(&str, Privilege); 5] = [
 ];
 
 /// Words that would be read as privileges, now or in a later release, so no role may have them as its name.
-pub const PRIVILEGE_WORDS: [&str; 11] =
-    ["select", "reveal", "tokenize", "lookup", "admin", "insert", "update", "delete", "create", "all", "role"];
+pub const PRIVILEGE_WORDS: [&str; 12] =
+    ["select", "reveal", "tokenize", "lookup", "admin", "insert", "update", "delete", "create", "all", "role", "deny"];
 
 pub fn starts_statement(parser: &Parser) -> bool {
     let word = |at| word_at(parser, at).unwrap_or_default();
@@ -146,9 +146,10 @@ impl Words<'_, '_> {
 
     fn privileges(&mut self, effect: Option<Effect>) -> Parsed<Alteration> {
         let preposition = if effect.is_some() { "to" } else { "from" };
+        let lifts_denial = effect.is_none() && self.take("deny");
         let is_role =
             self.take("role") || word_at(self.0, 0).is_none_or(|word| !PRIVILEGE_WORDS.contains(&word.as_str()));
-        if is_role && effect != Some(Effect::Deny) {
+        if is_role && !lifts_denial && effect != Some(Effect::Deny) {
             let roles = self.list(Self::name)?;
             self.expect(preposition)?;
             return Ok(Alteration::Roles { roles, members: self.list(Self::name)?, give: effect.is_some() });
@@ -164,7 +165,7 @@ impl Words<'_, '_> {
         };
         self.expect(preposition)?;
         let grantees = self.list(Self::name)?;
-        Ok(Alteration::Privileges { effect, privileges, on, grantees, terms: self.terms()? })
+        Ok(Alteration::Privileges { effect, privileges, on, grantees, terms: Terms { lifts_denial, ..self.terms()? } })
     }
 
     fn columns(&mut self) -> Parsed<Vec<Vec<String>>> {

@@ -37,7 +37,7 @@ pub fn alter(state: &State, name: &str, settings: &Settings) -> Result<Decided> 
 /// Its grants and memberships go too, so that a later namesake inherits nothing.
 pub fn drop(state: &State, kind: PrincipalKind, name: &str) -> Result<Decided> {
     find(state, name, Some(kind))?;
-    let grants = state.policy.grants_to(name).map(|grant| RecordId::Grant(grant.key.clone()));
+    let grants = state.policy.grants_to(name).map(|grant| RecordId::Grant(grant.clone()));
     let mut changes: Vec<Change> = grants.chain([RecordId::Principal(name.to_owned())]).map(Change::Remove).collect();
     for mut member in state.policy.principals().filter(|member| member.roles.contains(name)).cloned() {
         member.roles.remove(name);

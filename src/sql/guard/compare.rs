@@ -104,9 +104,9 @@ impl Guard<'_> {
             return Ok((left.expr, right.expr));
         }
         require_comparable(&[&left.marks[..], &right.marks].concat(), "a comparison")?;
-        let joins = |mark: &Mark| mark.seen != Seen::Blurred && mark.element.scheme().is_deterministic();
+        let joins = |mark: &Mark| mark.element.scheme().is_deterministic();
         match whole(&left.marks).zip(whole(&right.marks)) {
-            Some((a, b)) if a.is_of(b) && joins(a) && joins(b) && (a.seen, b.seen) != (Seen::Clear, Seen::Clear) => {
+            Some((a, b)) if a.is_of(b) && joins(a) && (a.seen, b.seen) != (Seen::Clear, Seen::Clear) => {
                 Ok((self.token_behind(&left.expr, a, left_scope)?, self.token_behind(&right.expr, b, right_scope)?))
             }
             _ => match merge(vec![left.marks.clone(), right.marks.clone()], "") {
@@ -144,7 +144,7 @@ impl Guard<'_> {
                 Ok(Function::pure("token", Role::Ordinary, 1, token_type, body).call(vec![expr.clone()]))
             }
             Seen::Masked | Seen::Blurred => self.twin(expr, mark).ok_or_else(|| {
-                refusal(format!("you see masks of {} here, and equal masks need not be equal values. Compare the columns before grouping or combining them", mark.element.name()))
+                refusal(format!("you see masks of {} here, and equal masks need not be equal values. A join works on the column itself, before it is grouped, combined or rounded by its mask; to compare the masks, cast them", mark.element.name()))
             }),
         }
     }
@@ -156,10 +156,10 @@ impl Guard<'_> {
             Expr::ScalarFunction(call) if matches!(Function::of(&call.func)?.role, Role::Show(_)) => {
                 call.args.first().cloned()
             }
-            Expr::Column(column) if mark.has_twin => Some(Expr::Column(twin_of(column))),
+            Expr::Column(column) if mark.has_twin => Some(Expr::Column(self.twin_of(column))),
             Expr::OuterReferenceColumn(_, column) if mark.has_twin => {
                 let scope = self.outer.iter().rfind(|scope| scope.find(column).is_some())?;
-                Some(Expr::OuterReferenceColumn(scope.twin_field(column)?, twin_of(column)))
+                Some(Expr::OuterReferenceColumn(scope.field(&self.twin_of(column))?, self.twin_of(column)))
             }
             _ => None,
         }

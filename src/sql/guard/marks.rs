@@ -106,10 +106,6 @@ pub fn refusal(message: String) -> DataFusionError {
     Error::Sql(message).into()
 }
 
-pub fn twin_of(column: &Column) -> Column {
-    Column::new(column.relation.clone(), format!("{}\u{1}token", column.name))
-}
-
 /// The columns that an expression can refer to: those of one or two inputs.
 #[derive(Clone, Default)]
 pub struct Scope(pub Vec<(DFSchemaRef, Vec<Marks>)>);
@@ -123,11 +119,10 @@ impl Scope {
         self.0.iter().find_map(|(schema, marks)| schema.maybe_index_of_column(column).map(|at| marks[at].clone()))
     }
 
-    pub fn twin_field(&self, column: &Column) -> Option<arrow::datatypes::FieldRef> {
-        let twin = twin_of(column);
+    pub fn field(&self, column: &Column) -> Option<arrow::datatypes::FieldRef> {
         self.0
             .iter()
-            .find_map(|(schema, _)| schema.maybe_index_of_column(&twin).map(|at| Arc::clone(&schema.fields()[at])))
+            .find_map(|(schema, _)| schema.maybe_index_of_column(column).map(|at| Arc::clone(&schema.fields()[at])))
     }
 }
 

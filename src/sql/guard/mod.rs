@@ -10,7 +10,7 @@ mod expressions;
 mod marks;
 mod plans;
 
-use datafusion::common::Result;
+use datafusion::common::{Column, Result};
 use datafusion::logical_expr::LogicalPlan;
 use marks::Scope;
 pub use marks::{Mark, Marks, Seen};
@@ -19,13 +19,22 @@ use super::Caller;
 
 /// `plan` must come straight from the SQL planner, before casts are added.
 pub fn check(plan: LogicalPlan, caller: &Caller) -> Result<LogicalPlan> {
-    Ok(Guard { caller, outer: Vec::new(), recursive: Vec::new() }.visible(plan)?.0)
+    let twin_ending = format!(" token {}", cloakroom_keys::random_id().map_err(crate::Error::from)?);
+    Ok(Guard { caller, twin_ending, outer: Vec::new(), recursive: Vec::new() }.visible(plan)?.0)
 }
 
 struct Guard<'a> {
     caller: &'a Caller,
+    /// Random, so that a statement cannot name a twin.
+    twin_ending: String,
     /// What the enclosing queries offer to a subquery, innermost last.
     outer: Vec<Scope>,
     /// The columns of each recursive query that is being checked, by name.
     recursive: Vec<(String, Vec<Marks>)>,
+}
+
+impl Guard<'_> {
+    fn twin_of(&self, column: &Column) -> Column {
+        Column::new(column.relation.clone(), column.name.clone() + &self.twin_ending)
+    }
 }

@@ -27,7 +27,7 @@ impl Guard<'_> {
             .iter()
             .zip(&marks)
             .filter(|(_, marks)| has_twin(marks))
-            .map(|(column, _)| twin_of(column))
+            .map(|(column, _)| self.twin_of(column))
             .collect();
         if twins.is_empty() {
             return Ok((plan, marks));
@@ -95,7 +95,11 @@ impl Guard<'_> {
             let Operand { expr, marks: mut own } = self.expr(expr, &scope)?;
             let twin = whole(&own).filter(|mark| mark.seen == Seen::Masked).and_then(|mark| self.twin(&expr, mark));
             own.iter_mut().for_each(|mark| mark.has_twin = twin.is_some());
-            twins.extend(twin.map(|twin| twin.alias_qualified(column.relation.clone(), twin_of(&column).name)));
+            let named = self.twin_of(&column);
+            // Decorrelation adds a column that it does not find bare, and would then have it twice.
+            twins.extend(twin.map(|twin| {
+                if twin.try_as_col() == Some(&named) { twin } else { twin.alias_qualified(named.relation, named.name) }
+            }));
             exprs.push(name.restore(expr));
             marks.push(own);
         }
@@ -167,7 +171,9 @@ impl Guard<'_> {
         let mut on = Vec::new();
         for (left, right) in join.on {
             let (left, right) = (self.expr(left, &left_scope)?, self.expr(right, &right_scope)?);
-            on.push(if is_set_operation {
+            let views_differ =
+                whole(&left.marks).zip(whole(&right.marks)).is_some_and(|(a, b)| a.is_of(b) && a.seen != b.seen);
+            on.push(if is_set_operation && !views_differ {
                 require_comparable(
                     &merge(vec![left.marks, right.marks], "INTERSECT or EXCEPT")?,
                     "INTERSECT or EXCEPT",
@@ -184,7 +190,7 @@ impl Guard<'_> {
             on,
             filter,
             join.join_type,
-            join.join_constraint,
+            JoinConstraint::On,
             join.null_equality,
             join.null_aware,
         )?;
@@ -213,27 +219,23 @@ impl Guard<'_> {
         Ok((LogicalPlan::Union(Union::try_new_with_loose_types(inputs)?), marks))
     }
 
-    /// Only tokens keep their marks, and then the recursive term must give the same.
+    /// The recursive term is checked again until it keeps all the marks that it was given.
     fn recursion(&mut self, mut query: RecursiveQuery) -> Result<Checked> {
-        let (start, marks) = self.visible(Arc::unwrap_or_clone(query.static_term))?;
-        let tokens = |marks: Marks| {
-            marks
-                .into_iter()
-                .filter(|mark| mark.seen == Seen::Token)
-                .map(|mark| Mark { lookup: false, ..mark })
-                .collect()
-        };
-        let marks: Vec<Marks> = marks.into_iter().map(tokens).collect();
-        self.recursive.push((query.name.clone(), marks.clone()));
-        let step = self.visible(Arc::unwrap_or_clone(query.recursive_term));
-        self.recursive.pop();
-        let (step, step_marks) = step?;
-        for (marks, step) in marks.iter().zip(step_marks) {
-            let merged = merge(vec![marks.clone(), step], "a recursive query")?;
-            if query.is_distinct {
-                require_comparable(&merged, "UNION")?;
+        let (start, mut marks) = self.visible(Arc::unwrap_or_clone(query.static_term))?;
+        let summary = |marks: &[Marks]| marks.iter().flatten().map(|mark| (mark.seen, mark.lookup)).collect::<Vec<_>>();
+        let step = loop {
+            self.recursive.push((query.name.clone(), marks.clone()));
+            let step = self.visible(LogicalPlan::clone(&query.recursive_term));
+            self.recursive.pop();
+            let (step, step_marks) = step?;
+            let merged =
+                marks.iter().zip(step_marks).map(|(start, step)| merge(vec![start.clone(), step], "a recursive query"));
+            let merged = merged.collect::<Result<Vec<_>>>()?;
+            if summary(&merged) == summary(&std::mem::replace(&mut marks, merged)) {
+                break step;
             }
-        }
+        };
+        marks.iter().filter(|_| query.is_distinct).try_for_each(|marks| require_comparable(marks, "UNION"))?;
         (query.static_term, query.recursive_term) = (Arc::new(start), Arc::new(step));
         Ok((LogicalPlan::RecursiveQuery(query), marks))
     }

@@ -53,7 +53,8 @@ impl Ff1 {
         let mut repeats = Vec::new();
         let mut previous = None;
         for tweak in tweaks {
-            if previous != Some(tweak) {
+            // glibc's AVX-512 `memcmp` takes 100 ns on an empty slice, whose pointer is to unmapped memory.
+            if !previous.is_some_and(|last: &[u8]| last.len() == tweak.len() && (tweak.is_empty() || last == tweak)) {
                 let message = messages.push(1 + (tweak.len() + 1 + widths.b).div_ceil(16));
                 write_start(message, widths.radix, widths.len, tweak);
                 repeats.push(0);

@@ -37,7 +37,6 @@ impl Domain<u128> {
 }
 
 /// Numbers to permute, each with a domain and a tweak of its own.
-#[derive(Default)]
 pub struct Numbers {
     pub values: Vec<u128>,
     settings: Vec<(Domain<u128>, Range<usize>)>,
@@ -45,6 +44,14 @@ pub struct Numbers {
 }
 
 impl Numbers {
+    pub fn with_capacity(count: usize) -> Self {
+        Self {
+            values: Vec::with_capacity(count),
+            settings: Vec::with_capacity(count),
+            tweaks: Vec::with_capacity(32 * count),
+        }
+    }
+
     pub fn push(&mut self, domain: Domain<u128>, tweak: &[u8], value: u128) {
         self.values.push(value);
         self.settings.push((domain, self.tweaks.len()..self.tweaks.len() + tweak.len()));

@@ -32,6 +32,7 @@ pub enum Kind {
     RecordNumber,
     IpAddress,
     Uuid,
+    Secret,
     FreeText,
 }
 
@@ -96,8 +97,13 @@ pub fn examine(samples: &[Sample]) -> Vec<Option<Finding>> {
     findings
 }
 
+/// Whether a column's name is itself someone's name, address or id, as when a file has no header.
+pub fn is_identifier(name: &str) -> bool {
+    values::is_identifier(name)
+}
+
 fn examine_one(sample: &Sample) -> Option<Finding> {
-    let named = names::kind(sample);
+    let named = names::kind(sample).filter(|&kind| values::could_be(kind, sample));
     let (kind, reason) = match (named, values::kind(sample)) {
         (Some(named), Some((shown, share))) if named == shown => {
             (named, format!("its name, and {share}% of sampled values"))
@@ -123,8 +129,14 @@ fn finding(kind: Kind, sample: &Sample, reason: String) -> Finding {
     let spelled = is_text(&sample.data_type) || sample.data_type.is_numeric() || sample.data_type.is_null();
     let protection = match (kind, &sample.data_type) {
         (Kind::LifeDate, DataType::Date32) => "date",
+        // As dates they join with the same dates in other files.
+        (Kind::LifeDate, DataType::Timestamp(..))
+            if sample.values.iter().all(|value| value.ends_with("T00:00:00")) && !sample.values.is_empty() =>
+        {
+            "date"
+        }
         (Kind::LifeDate, DataType::Timestamp(..)) => "timestamp",
-        (Kind::FreeText, _) => "gcm",
+        (Kind::FreeText | Kind::Secret, _) => "gcm",
         (Kind::Name, _) => "name",
         (Kind::Address, _) => "address",
         (Kind::Email, _) => "email",
@@ -173,6 +185,7 @@ impl fmt::Display for Kind {
             Self::RecordNumber => "account or record number",
             Self::IpAddress => "IP address",
             Self::Uuid => "UUID",
+            Self::Secret => "password or security code",
             Self::FreeText => "free text",
         })
     }

@@ -10,22 +10,27 @@ use super::{Kind, Sample};
 /// spaces between them.
 const PHRASES: &[(Kind, &str)] = &[
     (Kind::Email, "email,e mail,emails,email address,mail,courriel,correo"),
+    (Kind::Secret, "password,passwd,password hash,cvv,cvc,security code,security answer"),
+    (Kind::Name, "name on card,card holder,card holder name"),
     (Kind::IpAddress, "ip,ipv,ip address,ip addr,remote addr,mac address"),
     (Kind::Iban, "iban"),
     (
         Kind::NationalId,
-        "ssn,social security,national id,national insurance,nino,social insurance,tax id,taxpayer id,tax number,tin,itin,\
+        "ssn,ssno,sin,soc sec,tax no,id number,medicare id,social security,national id,national insurance,nino,social insurance,tax id,taxpayer id,tax number,tin,itin,\
          nhs number,nhs no,aadhaar,cpf,bsn,dni,pesel,personnummer,steuer id",
     ),
     (Kind::Card, "card,card number,card no,card num,credit card,debit card,cc number,cc num,ccn,pan"),
-    (Kind::Phone, "phone,phones,phone number,phone no,telephone,tel,mobile,cell phone,fax,msisdn,telefon,telefono"),
+    (
+        Kind::Phone,
+        "phone,phones,phone number,phone no,phone num,mobile no,mobile number,cell,contact number,contact no,telephone,tel,mobile,cell phone,fax,msisdn,telefon,telefono",
+    ),
     (
         Kind::Document,
-        "passport,passport no,passport number,drivers,driver license,driver licence,driving licence,dl number,license number,licence number,license no,licence no,license plate,licence plate,vin",
+        "passport,passport no,passport number,drivers,driver license,driver licence,driving licence,dl number,dl no,license number,licence number,license no,licence no,license plate,licence plate,vin",
     ),
     (
         Kind::RecordNumber,
-        "mrn,medical record,account number,account no,acct no,acct number,bank account,member id,member number,policy number,insurance number,beneficiary id",
+        "mrn,medical record,account number,account no,acct no,acct num,account num,account nbr,routing number,acct number,bank account,member id,member number,policy number,insurance number,beneficiary id",
     ),
     (Kind::Postcode, "zip,zip code,postal code,post code,postal,plz"),
     (
@@ -34,15 +39,18 @@ const PHRASES: &[(Kind, &str)] = &[
     ),
     (
         Kind::LifeDate,
-        "dob,born,birth,birth date,birth day,date of birth,death,death date,date of death,died,geburtsdatum",
+        "dob,dod,bday,birth dt,born,birth,birth date,birth day,date of birth,death,death date,date of death,died,geburtsdatum",
     ),
     (Kind::Coordinate, "lat,lon,lng,latitude,longitude,gps,coordinates,geolocation"),
     (
         Kind::Name,
-        "name,names,first name,last name,middle name,full name,given name,family name,maiden name,nick name,user name,\
+        "name,names,first nm,last nm,pat first,pat last,first name,last name,middle name,full name,given name,family name,maiden name,nick name,user name,\
          surname,forename,fname,lname,maiden,patient name,customer name,vorname,nachname,prenom,nombre,apellido",
     ),
 ];
+
+/// Phrases that also count at the end of a word, as in `homephone`.
+const ENDINGS: [&str; 9] = ["phone", "ssn", "dob", "email", "firstname", "lastname", "zipcode", "address", "birthdate"];
 
 /// A last word that makes the column a fact about the thing, as in `card type`.
 const QUALIFIERS: &str = "type,kind,count,status,flag,verified,valid,confirmed,consent,opt,in,out,enabled,brand,network,issuer,\
@@ -53,7 +61,7 @@ const QUALIFIERS: &str = "type,kind,count,status,flag,verified,valid,confirmed,c
 const THINGS: &str = "product,item,file,table,column,field,company,business,organization,organisation,org,brand,category,\
     country,city,state,region,county,nation,department,dept,drug,medication,plan,payer,event,project,host,server,domain,\
     schema,test,code,status,type,class,role,group,team,store,school,track,album,genre,playlist,course,model,service,tag,\
-    metric,app,campaign,currency,language,unit,day,month,facility,hospital,bank,procedure,diagnosis,package,site,page";
+    metric,app,campaign,currency,language,unit,day,month,facility,hospital,bank,procedure,diagnosis,package,site,page,job,step,color,colour,branch,task,rule,device,report";
 
 /// Names of people only when they are the whole name.
 const ALONE: &str = "first,last,middle,given,family";
@@ -78,6 +86,11 @@ pub fn words(name: &str) -> String {
         words.extend(letter.to_lowercase().filter(|letter| letter.is_alphabetic()));
     }
     words.split_whitespace().collect::<Vec<_>>().join(" ")
+}
+
+/// Whether the name is of a place or a thing, whose values may look like people's names or addresses.
+pub fn names_a_thing(sample: &Sample) -> bool {
+    sample.words().split(' ').any(|word| listed(THINGS, word))
 }
 
 /// Whether the name is a placeholder, such as `c7`.
@@ -105,7 +118,10 @@ fn kind_of_words(name: &str) -> Option<Kind> {
     }
     let words: Vec<&str> = name.split(' ').take(16).collect();
     let runs: Vec<String> = (1..=3).flat_map(|len| words.windows(len).map(<[&str]>::concat)).collect();
-    let kind = COMPACT_PHRASES.iter().find(|(_, phrases)| runs.iter().any(|run| phrases.contains(run)))?.0;
+    let has = |phrase: &String| {
+        runs.contains(phrase) || (ENDINGS.contains(&phrase.as_str()) && words.iter().any(|word| word.ends_with(phrase)))
+    };
+    let kind = COMPACT_PHRASES.iter().find(|(_, phrases)| phrases.iter().any(has))?.0;
     let refers = words.len() > 1 && matches!(words.last(), Some(&("id" | "key")));
     let excluded = match kind {
         Kind::Name => refers || words.windows(2).any(|pair| pair[1] == "name" && listed(THINGS, pair[0])),

@@ -24,9 +24,11 @@ const STREET: &str = concat!(
     r"|[0-9]{1,4},? (?i-u:rue|avenue|boulevard|calle|place) [^ ]|(?:Rua|Calle|Via|Avenida|Av\.) [A-Z][^0-9]{2,40}[0-9]",
     r"|(?:tra(?:ß|ss)e|weg|platz|gasse|straat|gracht|gatan|veien|katu) [0-9]",
 );
-const TITLED_NAME: &str = r"(?:Mr|Mrs|Ms|Miss|Dr)\.? [A-Z][a-z]+";
+const TITLED_NAME: &str = r#"(?:Mr|Mrs|Ms|Miss|Dr)\.? [A-Z][a-z]+|(?i-u:(?:first|last|full).?name)"?: ?"?[A-Z]"#;
 const BIRTH: &str = r"(?i-u:dob|born|date of birth)(?: on)?:? ?[0-9]{1,4}[./-][0-9]{1,2}[./-][0-9]{1,4}";
 const DOCUMENT: &str = r"(?i-u:passport|licen[cs]e)(?i-u: no\.?| number)?:? #?[A-Z]{0,2}[0-9]{6,}";
+/// An id after its label, in prose or in a cell of JSON.
+const LABELLED: &str = r#"(?i-u:ssn|social security(?: number)?|national.?id|tax.?id)["':=# ]{1,4}[0-9]{9}"#;
 const POSITION: &str = r"-?[0-9]{1,2}\.[0-9]{4,}, ?-?[0-9]{1,3}\.[0-9]{4,}";
 
 const GIVEN_NAMES: &str = "aaron adam ahmed alan albert alex alexander alexandre ali alice amanda amy ana andrea andrew angela \
@@ -78,10 +80,10 @@ pub fn kind(sample: &Sample) -> Option<(Kind, usize)> {
         number if number.is_numeric() => &TESTS[..1],
         _ => &[],
     };
-    let found = tests
-        .iter()
-        .map(|&(kind, needed, test)| (kind, needed, share(test)))
-        .find(|(_, needed, share)| share >= needed);
+    let tests =
+        tests.iter().filter(|(kind, ..)| !(matches!(kind, Kind::Name | Kind::Address) && names::names_a_thing(sample)));
+    let found =
+        tests.map(|&(kind, needed, test)| (kind, needed, share(test))).find(|(_, needed, share)| share >= needed);
     // Order and product numbers look the same, so a name that says anything else is believed.
     let document = || {
         let share = share(|value| matches_whole!("[A-Z]{1,2}[0-9]{6,9}[A-Z]?")(value));
@@ -93,12 +95,39 @@ pub fn kind(sample: &Sample) -> Option<(Kind, usize)> {
         .or_else(|| (sample.holds_text() && names::says_nothing(sample)).then(document)?)
 }
 
+/// Whether the values leave room for what the name says. `phone_calls` holds no phone numbers.
+pub fn could_be(kind: Kind, sample: &Sample) -> bool {
+    let some = |test: fn(&String) -> bool| sample.values.is_empty() || sample.values.iter().any(test);
+    let is_bare = !sample.words().contains(' ');
+    match kind {
+        Kind::Phone => is_bare || some(|value| digits(value) >= 7),
+        Kind::Card => is_bare || some(|value| digits(value) >= 12 || value.contains(['*', 'X', 'x'])),
+        Kind::Email => is_bare || some(|value| value.contains('@')),
+        _ => true,
+    }
+}
+
+pub fn is_identifier(text: &str) -> bool {
+    let shows = |(kind, _, test): &Test| test(text) && (*kind != Kind::Name || is_full_name(text));
+    TESTS.iter().any(shows)
+}
+
+/// A given name, and one more capitalized word that names no column, as `Grace Period` does.
+fn is_full_name(text: &str) -> bool {
+    let common =
+        ["period", "date", "up", "down", "type", "id", "code", "status", "count", "name", "days", "value", "amount"];
+    text.split_once(' ').is_some_and(|(given, rest)| {
+        is_name(given) && rest.starts_with(char::is_uppercase) && !common.contains(&rest.to_lowercase().as_str())
+    })
+}
+
 /// The first kind of identifier that any value mentions, and how many values mention it.
 pub fn mentions(sample: &Sample) -> Option<(Kind, usize)> {
     static MENTIONS: LazyLock<Vec<(Kind, Regex)>> = LazyLock::new(|| {
         let sources = [
             (Kind::Email, EMAIL),
             (Kind::NationalId, NATIONAL_ID),
+            (Kind::NationalId, LABELLED),
             (Kind::Card, CARD),
             (Kind::Iban, IBAN),
             (Kind::Phone, PHONE),
@@ -110,7 +139,19 @@ pub fn mentions(sample: &Sample) -> Option<(Kind, usize)> {
             (Kind::Document, DOCUMENT),
             (Kind::Coordinate, POSITION),
         ];
-        sources.map(|(kind, source)| (kind, pattern(source))).into()
+        let named = format!(
+            r"(?-u:\b)(?:{}) [A-Z][a-z]{{2,}}",
+            GIVEN_NAMES
+                .split_whitespace()
+                .map(|name| name[..1].to_uppercase() + &name[1..])
+                .collect::<Vec<_>>()
+                .join("|")
+        );
+        sources
+            .into_iter()
+            .chain([(Kind::Name, named.as_str())])
+            .map(|(kind, source)| (kind, pattern(source)))
+            .collect()
     });
     let could_mention =
         |value: &&String| sample.holds_text() && value.len() >= 6 && (digits(value) > 0 || value.contains(['@', ' ']));
@@ -143,6 +184,11 @@ fn confirms(kind: Kind, value: &str, found: &str) -> bool {
     match kind {
         // A lone number is judged with the rest of its column.
         Kind::Card => is_card(found) && (found.len() < value.len() || found.contains([' ', '-'])),
+        // A name counts inside a sentence. A whole cell, such as `Charlotte Park`, is judged with its column.
+        Kind::Name => {
+            found.contains([':', '.'])
+                || value.split(' ').filter(|word| word.starts_with(char::is_lowercase)).count() >= 2
+        }
         Kind::Iban => is_iban(found),
         Kind::IpAddress => found.parse::<IpAddr>().is_ok() && found.len() > 8,
         _ => true,

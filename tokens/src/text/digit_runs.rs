@@ -18,7 +18,10 @@ const ROWS_AT_ONCE: usize = 512;
 const FEWEST_DIGITS: usize = 6;
 const MOST_LAYOUTS: usize = 4096;
 
-type Window = [u8; WINDOW];
+/// As little-endian words, which the compiler keeps in registers.
+type Window = [u64; WINDOW / 8];
+
+const ONES: u64 = 0x0101_0101_0101_0101;
 
 pub struct DigitRuns<'a> {
     ff1: &'a Ff1,
@@ -35,6 +38,9 @@ pub struct DigitRuns<'a> {
 struct Layout {
     /// The value with `0` for each digit, then zeros.
     pattern: Window,
+    /// The bits that a value shares with the pattern, and the low four bits of each digit.
+    fixed: Window,
+    free: Window,
     len: usize,
     runs: Vec<Run>,
     /// The place of a card's last digit, which is solved rather than enciphered.
@@ -80,6 +86,7 @@ impl<'a> DigitRuns<'a> {
         let mut left_over = Vec::new();
         let (mut padded, mut stretches) = (Vec::new(), Vec::new());
         let mut slots = vec![0; (values.len().min(ROWS_AT_ONCE) + 2) * WINDOW];
+        let mut checks = [0; ROWS_AT_ONCE];
         for first in (0..values.len()).step_by(ROWS_AT_ONCE) {
             let end = values.len().min(first + ROWS_AT_ONCE);
             let place = |row: usize| (offsets[row] - offsets[first]) as usize;
@@ -120,8 +127,8 @@ impl<'a> DigitRuns<'a> {
                 let lanes = stretch.first_lane..stretch.first_lane + stretch.rows.len();
                 let out = &mut out[(offsets[stretch.rows.start] - offsets[0]) as usize..];
                 match self.luhn {
-                    true => layout.scatter::<true>(&self.groups[layout.group], lanes, &mut slots, out),
-                    false => layout.scatter::<false>(&self.groups[layout.group], lanes, &mut slots, out),
+                    true => layout.scatter::<true>(&self.groups[layout.group], lanes, (&mut slots, &mut checks), out),
+                    false => layout.scatter::<false>(&self.groups[layout.group], lanes, (&mut slots, &mut checks), out),
                 }
             }
         }
@@ -130,36 +137,47 @@ impl<'a> DigitRuns<'a> {
 
     #[inline]
     fn layout_of(&mut self, from_value: &[u8], len: usize) -> Option<usize> {
-        let pattern = pattern(load(from_value, 0), PREFIX_MASKS.get(len)?);
-        let recent = self.layouts.iter().take(8).position(|layout| layout.len == len && layout.pattern == pattern);
-        recent.or_else(|| self.learn(pattern, len))
+        let window = load(from_value, 0);
+        let common = self.layouts.iter().take(8).position(|layout| layout.len == len && layout.fits(window));
+        common.or_else(|| self.learn(from_value.get(..len).filter(|_| len <= WINDOW)?))
     }
 
-    fn learn(&mut self, pattern: Window, len: usize) -> Option<usize> {
-        if !pattern[..len].iter().all(|&byte| byte == b'0' || is_separator(byte)) {
+    fn learn(&mut self, value: &[u8]) -> Option<usize> {
+        if !value.iter().all(|&byte| byte.is_ascii_digit() || is_separator(byte)) {
             return None;
         }
+        let per_byte = |digit: u8, separator: fn(u8) -> u8| {
+            let mut bytes = [0; WINDOW];
+            bytes
+                .iter_mut()
+                .zip(value)
+                .for_each(|(out, &byte)| *out = if byte.is_ascii_digit() { digit } else { separator(byte) });
+            load(&bytes, 0)
+        };
+        let (pattern, len) = (per_byte(b'0', |separator| separator), value.len());
         if let Some(&known) = self.known.get(&pattern) {
             return Some(known);
         }
-        let count = pattern.iter().filter(|&&byte| byte == b'0').count();
+        let count = value.iter().filter(|byte| byte.is_ascii_digit()).count();
         if count < if self.luhn { SHORTEST_CARD } else { FEWEST_DIGITS } || self.layouts.len() == MOST_LAYOUTS {
             return None;
         }
         let digits = count - usize::from(self.luhn);
         let mut runs: Vec<Run> = Vec::new();
-        let mut places = (0..len).filter(|&at| pattern[at] == b'0');
+        let mut places = (0..len).filter(|&at| value[at].is_ascii_digit());
         for (in_slot, in_value) in (16 - digits / 2..16).chain(32 - digits.div_ceil(2)..32).zip(&mut places) {
             let shift = WINDOW + in_slot - in_value;
             let at = runs.iter().position(|run| run.shift == shift).unwrap_or_else(|| {
-                runs.push(Run { shift, in_value: [0; WINDOW], in_slot: [0; WINDOW] });
+                runs.push(Run { shift, in_value: Window::default(), in_slot: Window::default() });
                 runs.len() - 1
             });
-            (runs[at].in_value[in_value], runs[at].in_slot[in_slot]) = (0x0f, 0x0f);
+            runs[at].in_value[in_value / 8] |= 0x0f << (in_value % 8 * 8);
+            runs[at].in_slot[in_slot / 8] |= 0x0f << (in_slot % 8 * 8);
         }
         let (check_at, group) = (places.next().unwrap_or(0), self.group_for(digits)?);
         self.known.insert(pattern, self.layouts.len());
-        self.layouts.push(Layout { pattern, len, runs, check_at, group });
+        let (fixed, free) = (per_byte(0xf0, |_| 0xff), per_byte(0x0f, |_| 0));
+        self.layouts.push(Layout { pattern, fixed, free, len, runs, check_at, group });
         Some(self.layouts.len() - 1)
     }
 
@@ -188,22 +206,32 @@ impl<'a> DigitRuns<'a> {
 }
 
 impl Layout {
+    /// Adding 6 to a digit's low bits carries just when they are over 9.
+    #[inline(always)]
+    fn fits(&self, window: Window) -> bool {
+        let wrong = |at: usize| {
+            ((window[at] & self.fixed[at]) ^ self.pattern[at])
+                | (((window[at] & self.free[at]) + 6 * ONES) & (16 * ONES))
+        };
+        wrong(0) | wrong(1) | wrong(2) | wrong(3) == 0
+    }
+
     /// Adds rows to the group for as long as they have this layout, and returns how many. `bytes` starts
     /// one window before the first.
     #[inline(never)]
     fn gather<const LUHN: bool>(&self, bytes: &[u8], rows: impl Iterator<Item = usize>, group: &mut Group) -> usize {
-        let (first_lane, long, mask) = (group.lanes, group.digits > 16, &PREFIX_MASKS[self.len]);
+        let (first_lane, long) = (group.lanes, group.digits > 16);
         let mut taken = 0;
         for _ in rows {
             let around = &bytes[taken * self.len..][..3 * WINDOW];
-            if pattern(load(around, WINDOW), mask) != self.pattern {
+            if !self.fits(load(around, WINDOW)) {
                 break;
             }
-            let mut slot = [0; WINDOW];
+            let mut words = Window::default();
             for run in &self.runs {
-                slot = blend(slot, load(around, (2 * WINDOW - run.shift) % (2 * WINDOW)), &run.in_slot);
+                words = blend(words, load(around, (2 * WINDOW - run.shift) % (2 * WINDOW)), &run.in_slot);
             }
-            let words: [u64; 4] = std::array::from_fn(|at| u64::from_le_bytes(slot.as_chunks().0[at]));
+
             let number = |high, low| if long { parse8(high) * 100_000_000 + parse8(low) } else { parse8(low) };
             let lane = (first_lane + taken) % ROWS_AT_ONCE;
             (group.left[lane], group.right[lane]) = (number(words[0], words[1]), number(words[2], words[3]));
@@ -220,19 +248,25 @@ impl Layout {
 
     /// Fills every slot before it reads any: a shifted read of a fresh write stalls the processor.
     #[inline(never)]
-    fn scatter<const LUHN: bool>(&self, group: &Group, lanes: Range<usize>, slots: &mut [u8], out: &mut [u8]) {
+    fn scatter<const LUHN: bool>(
+        &self,
+        group: &Group,
+        lanes: Range<usize>,
+        (slots, checks): (&mut [u8], &mut [u8]),
+        out: &mut [u8],
+    ) {
         let long = group.digits > 16;
         let spell = |number: u64| {
             if long { [spread8(number / 100_000_000), spread8(number % 100_000_000)] } else { [0, spread8(number)] }
         };
-        let mut checks = [0; ROWS_AT_ONCE];
+
         let halves =
             group.left[lanes.clone()].iter().zip(&group.right[lanes.clone()]).zip(&group.remainders[lanes.clone()]);
         for ((slot, check), ((&left, &right), &remainder)) in
-            slots[WINDOW..].as_chunks_mut::<WINDOW>().0.iter_mut().zip(&mut checks).zip(halves)
+            slots[WINDOW..].as_chunks_mut::<WINDOW>().0.iter_mut().zip(&mut *checks).zip(halves)
         {
             let ([a, b], [c, d]) = (spell(left), spell(right));
-            slot.copy_from_slice([a, b, c, d].map(u64::to_le_bytes).as_flattened());
+            store([a, b, c, d], slot);
             if LUHN {
                 *check = ((300 + u32::from(remainder) - luhn_sum([a, b, c, d], group.digits)) % 10) as u8;
             }
@@ -244,7 +278,7 @@ impl Layout {
                 token = blend(token, load(around, run.shift % (2 * WINDOW)), &run.in_value);
             }
             let out = &mut out[at * self.len..][..WINDOW];
-            out.copy_from_slice(&token);
+            store(token, out);
             if LUHN {
                 out[self.check_at % WINDOW] = b'0' + check;
             }
@@ -252,33 +286,20 @@ impl Layout {
     }
 }
 
-/// By length: that many bytes of ones, then zeros.
-static PREFIX_MASKS: [Window; WINDOW + 1] = {
-    let mut masks = [[0; WINDOW]; WINDOW + 1];
-    let mut len = 1;
-    while len <= WINDOW {
-        masks[len] = masks[len - 1];
-        masks[len][len - 1] = 0xff;
-        len += 1;
-    }
-    masks
-};
-
 #[inline(always)]
 fn load(bytes: &[u8], start: usize) -> Window {
-    let mut window = [0; WINDOW];
-    window.copy_from_slice(&bytes[start..start + WINDOW]);
-    window
+    let words = bytes[start..start + WINDOW].as_chunks().0;
+    [0, 1, 2, 3].map(|at| u64::from_le_bytes(words[at]))
 }
 
 #[inline(always)]
-fn pattern(window: Window, mask: &Window) -> Window {
-    std::array::from_fn(|at| (if window[at].wrapping_sub(b'0') < 10 { b'0' } else { window[at] }) & mask[at])
+fn store(window: Window, bytes: &mut [u8]) {
+    bytes[..WINDOW].as_chunks_mut().0.iter_mut().zip(window).for_each(|(out, word)| *out = word.to_le_bytes());
 }
 
 #[inline(always)]
 fn blend(into: Window, from: Window, mask: &Window) -> Window {
-    std::array::from_fn(|at| into[at] | (from[at] & mask[at]))
+    [0, 1, 2, 3].map(|at| into[at] | (from[at] & mask[at]))
 }
 
 /// Eight digits, one a byte with the most significant lowest, to their number.
@@ -302,8 +323,7 @@ fn spread8(number: u64) -> u64 {
 
 /// The Luhn sum of a slot, where a check digit follows.
 #[inline(always)]
-fn luhn_sum(words: [u64; 4], digits: usize) -> u32 {
-    const ONES: u64 = 0x0101_0101_0101_0101;
+fn luhn_sum(words: Window, digits: usize) -> u32 {
     const FROM_LAST: u64 = 0xff00_ff00_ff00_ff00;
     let weigh = |word: u64, doubled: u64| {
         let extra = word & doubled;

@@ -131,9 +131,9 @@ impl Shape {
     }
 
     fn encipher(&self, direction: Direction, pending: &[Pending], cells: &mut [Cell]) {
-        let mut numbers = Numbers::default();
+        let mut numbers = Numbers::with_capacity(pending.len());
         let mut narrow = Vec::with_capacity(pending.len());
-        let (mut tweak, mut limbs) = (Vec::new(), Vec::new());
+        let (mut tweak, mut limbs) = (Vec::with_capacity(64), Vec::with_capacity(pending.len()));
         for value in pending {
             let cells = &mut cells[value.cells.clone()];
             self.write_tweak(value.form, cells, &mut tweak);
@@ -170,7 +170,10 @@ impl Shape {
 
     /// Values of different classes, or with different kept characters, get unrelated permutations.
     fn write_tweak(&self, form: Form, cells: &[Cell], tweak: &mut Vec<u8>) {
-        tweak.clone_from(&self.options.tweak);
+        tweak.clear();
+        if !self.options.tweak.is_empty() {
+            tweak.extend_from_slice(&self.options.tweak);
+        }
         form.start_tweak(tweak);
         // A UUID's case stays out, so that both spellings get the same digits.
         if !matches!(form, Form::Uuid { .. }) {

@@ -26,7 +26,8 @@ fn masked(spec: &str, mask: &Mask, values: &ArrayRef, persons: &[&str]) -> cloak
 fn each_mask_shows_what_it_says_in_the_columns_own_type_where_it_can() {
     use DataType::*;
     let time = Timestamp(TimeUnit::Millisecond, Some("UTC".into()));
-    let cases: &[(&str, &str, DataType, &[&str], DataType, &[&str])] = &[
+    type Case<'a> = (&'a str, &'a str, DataType, &'a [&'a str], DataType, &'a [&'a str]);
+    let cases: &[Case] = &[
         (
             "digits",
             r#"{"last":4}"#,
