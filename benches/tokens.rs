@@ -9,11 +9,12 @@ use std::time::Instant;
 
 use aes_siv::KeyInit;
 use aes_siv::siv::Aes256Siv;
-use arrow::array::{ArrayRef, AsArray, RecordBatch, StringArray};
+use arrow::array::{ArrayRef, AsArray, RecordBatch, StringArray, StringBuilder};
 use arrow::compute::cast;
 use arrow::datatypes::{DataType, TimeUnit};
 use cloakroom_keys::{Key, KeyVersion};
 use cloakroom_tokens::{ColumnPlan, Element, Mask, MaskInputs, Scheme, shift_offsets};
+use data_encoding::{BASE32_DNSSEC, BASE64URL_NOPAD, Encoding};
 use fpe::ff1::{FF1, FlexibleNumeralString};
 
 /// The allocator of the `cloakroom` command. The peers, which allocate for each value, gain most from it.
@@ -36,8 +37,12 @@ const EMAILS: &[&str] = &["aaaaaaaa.999@example.com", "aaa@aaaaaa.org", "aaaaaaa
 enum Peer {
     None,
     Fpe,
-    AesSiv,
+    /// With the spelling of the tokens.
+    AesSiv(fn() -> Encoding),
 }
+
+/// A number of values, and the work on them.
+type Run<'a> = (usize, Box<dyn FnMut() + 'a>);
 
 fn main() {
     let wanted: Vec<String> = std::env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
@@ -61,9 +66,9 @@ fn main() {
             column(&["+1 (999) 999-9999", "999-999-9999", "+49 9999 9999999", "999.9999"]),
             Peer::Fpe,
         ),
-        ("name", "siv", column(NAMES), Peer::AesSiv),
-        ("email", "email", column(EMAILS), Peer::AesSiv),
-        ("email, keep_domain", "email keep_domain=true", column(EMAILS), Peer::AesSiv),
+        ("name", "siv", column(NAMES), Peer::AesSiv(|| BASE64URL_NOPAD)),
+        ("email", "email", column(EMAILS), Peer::AesSiv(|| BASE32_DNSSEC)),
+        ("email, keep_domain", "email keep_domain=true", column(EMAILS), Peer::AesSiv(|| BASE32_DNSSEC)),
         ("card, keep_last 4", "card keep_last=4", column(&["4999999999999999"]), Peer::Fpe),
         ("card, keep 6 and 4", "card keep_first=6 keep_last=4", column(&["4999999999999999"]), Peer::Fpe),
         ("five digits", "digits", column(&["99999"]), Peer::None),
@@ -88,18 +93,22 @@ fn main() {
     for (label, spec, values, peer) in schemes.into_iter().filter(|(label, ..)| is_wanted(label)) {
         let element = element(spec);
         let tokens = element.protect(&values).unwrap();
-        let protect = per_value(ROWS, || element.protect(&values).unwrap());
-        let reveal = element
-            .scheme()
-            .is_reversible()
-            .then(|| per_value(ROWS, || element.reveal(&tokens, values.data_type()).unwrap()));
-        let versus = peer_times(peer, &values).zip(reveal).map_or(" | ".into(), |([there, back], reveal)| {
-            format!("{there:.0}, {back:.0} | {:.1}, {:.1}", there / protect, back / reveal)
-        });
-        println!(
-            "| {label} | {protect:.1} | {} | {versus} |",
-            reveal.map_or(String::new(), |reveal| format!("{reveal:.1}"))
-        );
+        let mut runs: Vec<Run> = vec![(ROWS, Box::new(|| drop(black_box(element.protect(&values).unwrap()))))];
+        if element.scheme().is_reversible() {
+            runs.push((ROWS, Box::new(|| drop(black_box(element.reveal(&tokens, values.data_type()).unwrap())))));
+        }
+        runs.extend(peer_runs(peer, &values));
+        match per_value(runs)[..] {
+            [protect, reveal, there, back] => {
+                println!(
+                    "| {label} | {protect:.1} | {reveal:.1} | {there:.0}, {back:.0} | {:.1}, {:.1} |",
+                    there / protect,
+                    back / reveal
+                );
+            }
+            [protect, reveal] => println!("| {label} | {protect:.1} | {reveal:.1} | | |"),
+            ref one_way => println!("| {label} | {:.1} | | | |", one_way[0]),
+        }
     }
 
     let masks = [
@@ -120,12 +129,15 @@ fn main() {
         let batch = RecordBatch::try_from_iter([("x", Arc::clone(values))]).unwrap();
         let plan = ColumnPlan::new(batch.schema(), [(vec!["x".into()], element(spec))]).unwrap();
         let tokens = plan.protect(&batch).unwrap();
-        let time = per_value(ROWS, || {
+        let run = || {
             let offsets =
                 if let Mask::Shift { days, .. } = mask { shift_offsets(&key, days, &ssns).ok() } else { None };
             let inputs = MaskInputs { today: chrono::Utc::now().date_naive(), offsets: offsets.as_ref() };
-            mask.apply(&plan.steps()[0], plan.protected_schema().field(0), tokens.column(0), &inputs).unwrap()
-        });
+            black_box(
+                mask.apply(&plan.steps()[0], plan.protected_schema().field(0), tokens.column(0), &inputs).unwrap(),
+            );
+        };
+        let time = per_value(vec![(ROWS, Box::new(run))])[0];
         println!("| {mask} | {spec} | {time:.1} |");
     }
 }
@@ -162,53 +174,82 @@ fn element(spec: &str) -> Arc<Element> {
     Arc::new(Element::new(name, scheme.unwrap(), &KeyVersion::new(Key::random().unwrap(), None).unwrap()).unwrap())
 }
 
-/// The peers get their input ready-made, and their output is not spelled: only their cipher is timed.
-fn peer_times(peer: Peer, values: &ArrayRef) -> Option<[f64; 2]> {
-    let values = || values.as_string::<i32>().iter().flatten().take(1024);
+/// `fpe` gets its numerals ready-made, so only its cipher is timed. The `aes-siv` loop does the whole job with
+/// one cipher and reused buffers: it pads, seals, spells and fills an Arrow array.
+fn peer_runs(peer: Peer, values: &ArrayRef) -> Vec<Run<'static>> {
+    const PEER_ROWS: usize = 1024;
+    let values = values.slice(0, PEER_ROWS);
     match peer {
-        Peer::None => None,
-        Peer::Fpe => {
-            let cipher = FF1::<aes::Aes256>::new(&[7; 32], 10).unwrap();
-            let digits =
-                |value: &str| value.chars().filter_map(|digit| Some(digit.to_digit(10)? as u16)).collect::<Vec<_>>();
-            let inputs: Vec<FlexibleNumeralString> = values().map(|value| digits(value).into()).collect();
-            let each = |run: &dyn Fn(&FlexibleNumeralString) -> FlexibleNumeralString| {
-                per_value(inputs.len(), || inputs.iter().for_each(|input| drop(black_box(run(input)))))
+        Peer::None => Vec::new(),
+        Peer::Fpe => [true, false]
+            .map(|encrypt| {
+                let cipher = FF1::<aes::Aes256>::new(&[7; 32], 10).unwrap();
+                let digits = |value: &str| {
+                    value.chars().filter_map(|digit| Some(digit.to_digit(10)? as u16)).collect::<Vec<_>>()
+                };
+                let inputs: Vec<FlexibleNumeralString> =
+                    values.as_string::<i32>().iter().flatten().take(128).map(|value| digits(value).into()).collect();
+                let one = move |input: &FlexibleNumeralString| {
+                    if encrypt { cipher.encrypt(&[], input) } else { cipher.decrypt(&[], input) }
+                };
+                (
+                    inputs.len(),
+                    Box::new(move || inputs.iter().for_each(|input| drop(black_box(one(input).unwrap())))) as _,
+                )
+            })
+            .into(),
+        Peer::AesSiv(spelling) => {
+            let (spelling, reading) = (spelling(), spelling());
+            let (cipher, headers) = (|| Aes256Siv::new_from_slice(&[7; 64]).unwrap(), [[0u8; 0]; 0]);
+            let (mut sealer, mut opener, mut buffer, mut text) = (cipher(), cipher(), Vec::new(), String::new());
+            let mut protect = move || {
+                let mut tokens = StringBuilder::with_capacity(PEER_ROWS, 88 * PEER_ROWS);
+                for value in values.as_string::<i32>().iter().flatten() {
+                    buffer.clear();
+                    buffer.extend_from_slice(value.as_bytes());
+                    buffer.push(0x80);
+                    buffer.resize(buffer.len().next_multiple_of(32), 0);
+                    sealer.encrypt_in_place(headers, &mut buffer).unwrap();
+                    text.clear();
+                    spelling.encode_append(&buffer, &mut text);
+                    tokens.append_value(&text);
+                }
+                tokens.finish()
             };
-            Some([
-                each(&|input| cipher.encrypt(&[], input).unwrap()),
-                each(&|input| cipher.decrypt(&[], input).unwrap()),
-            ])
-        }
-        Peer::AesSiv => {
-            let (mut cipher, headers) = (Aes256Siv::new_from_slice(&[7; 64]).unwrap(), [[0u8; 0]; 0]);
-            let padded: Vec<Vec<u8>> = values()
-                .map(|value| {
-                    value.bytes().chain([0x80]).chain([0; 32]).take((value.len() + 1).next_multiple_of(32)).collect()
-                })
-                .collect();
-            let sealed: Vec<Vec<u8>> = padded.iter().map(|value| cipher.encrypt(headers, value).unwrap()).collect();
-            let there = per_value(padded.len(), || {
-                padded.iter().for_each(|value| drop(black_box(cipher.encrypt(headers, value))))
-            });
-            Some([
-                there,
-                per_value(sealed.len(), || {
-                    sealed.iter().for_each(|value| drop(black_box(cipher.decrypt(headers, value))))
-                }),
-            ])
+            let (tokens, mut buffer) = (protect(), Vec::new());
+            let mut reveal = move || {
+                let mut values = StringBuilder::with_capacity(PEER_ROWS, 32 * PEER_ROWS);
+                for token in tokens.iter().flatten() {
+                    buffer.resize(reading.decode_len(token.len()).unwrap(), 0);
+                    reading.decode_mut(token.as_bytes(), &mut buffer).unwrap();
+                    opener.decrypt_in_place(headers, &mut buffer).unwrap();
+                    values.append_value(
+                        str::from_utf8(&buffer[..buffer.iter().rposition(|&byte| byte != 0).unwrap()]).unwrap(),
+                    );
+                }
+                values.finish()
+            };
+            vec![
+                (PEER_ROWS, Box::new(move || drop(black_box(protect())))),
+                (PEER_ROWS, Box::new(move || drop(black_box(reveal())))),
+            ]
         }
     }
 }
 
-/// Nanoseconds for each value: the median of the runs that fit in a third of a second.
-fn per_value<T>(values: usize, mut run: impl FnMut() -> T) -> f64 {
-    let (started, mut times) = (Instant::now(), Vec::new());
-    while times.len() < 5 || started.elapsed().as_millis() < 333 {
-        let start = Instant::now();
-        black_box(run());
-        times.push(start.elapsed());
+/// Nanoseconds for each value: the median of many runs. The runs take turns, so noise hits them alike.
+fn per_value(mut runs: Vec<Run>) -> Vec<f64> {
+    let (started, mut times) = (Instant::now(), vec![Vec::new(); runs.len()]);
+    while started.elapsed().as_millis() < 250 * runs.len() as u128 {
+        for ((values, run), times) in runs.iter_mut().zip(&mut times) {
+            let start = Instant::now();
+            run();
+            times.push(start.elapsed().as_nanos() as f64 / *values as f64);
+        }
     }
-    times.sort();
-    times[times.len() / 2].as_nanos() as f64 / values as f64
+    let median = |mut times: Vec<f64>| {
+        times.sort_by(f64::total_cmp);
+        times[times.len() / 2]
+    };
+    times.into_iter().map(median).collect()
 }

@@ -37,7 +37,12 @@ impl InputFormat for Avro {
         let info =
             read_header_info(SourceReader::new(&source, 0..source.size(), 16 << 10)).map_err(Error::unreadable)?;
         let header = source.read(0..info.header_len())?;
-        let reader = ReaderBuilder::new().with_batch_size(1).build(&header[..]).map_err(Error::unreadable)?;
+        let reader = ReaderBuilder::new().with_batch_size(1).build(&header[..]).map_err(|cause| {
+            Error::Invalid(format!(
+                "its schema cannot be read; it may be recursive, which no table can be ({})",
+                scrub(&cause.to_string())
+            ))
+        })?;
         let descriptor =
             reader.avro_header().get(DESCRIPTOR_KEY).map(|text| String::from_utf8_lossy(text).into_owned());
         let (schema, splits) =

@@ -16,7 +16,7 @@ mod source;
 mod text;
 mod types;
 
-pub use encryption::{DataKey, ForeignKeys, Spool};
+pub use encryption::{DataKey, ForeignKeys, Spool, own_keyring};
 pub use error::{Error, Result, scrub};
 pub use input::{BATCH_ROWS, Batches, ColumnStats, InputFile, InputFormat, ReadOptions, Selection, Split, read_split};
 pub use output::{Codec, OutputFormat, Part, Parts, Sink, WriteSpec, write_file};

@@ -14,7 +14,9 @@ use crate::error::refuse;
 use crate::{Destination, Error, Input, Output, Report, Result, Rules, Session, Target, TextSettings};
 
 pub fn scan(scan: Scan, formats: &Formats) -> Result<()> {
-    let rules = crate::scan(formats, &input(scan.inputs, scan.reading)?)?.to_string();
+    let report = crate::scan(formats, &input(scan.inputs, scan.reading)?)?;
+    report.skipped.iter().for_each(|cause| note!("not scanned: {cause}"));
+    let rules = report.to_string();
     if let Some(path) = scan.out {
         let mut file = PendingFile::create(&path)?;
         file.write_all(rules.as_bytes())?;

@@ -9,6 +9,7 @@ mod sql;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
+use std::sync::{Mutex, PoisonError};
 
 use arguments::{Arguments, Command, KeysCommand};
 use clap::Parser;
@@ -35,7 +36,11 @@ pub fn main() -> ExitCode {
 pub fn main_with(formats: Formats) -> ExitCode {
     let arguments = Arguments::parse();
     // A panic's message can quote a value. Where a library panics on bad input, an error follows.
-    std::panic::set_hook(Box::new(|_| {}));
+    static PANICKED_AT: Mutex<String> = Mutex::new(String::new());
+    let panicked_at = || PANICKED_AT.lock().unwrap_or_else(PoisonError::into_inner);
+    std::panic::set_hook(Box::new(move |panic| {
+        *panicked_at() = panic.location().map(ToString::to_string).unwrap_or_default()
+    }));
     let work = move || {
         let runtime =
             tokio::runtime::Builder::new_multi_thread().thread_stack_size(STACK_BYTES).enable_all().build()?;
@@ -44,7 +49,10 @@ pub fn main_with(formats: Formats) -> ExitCode {
     let outcome =
         std::thread::Builder::new().stack_size(STACK_BYTES).spawn(work).map_err(Error::from).and_then(|thread| {
             thread.join().unwrap_or_else(|_| {
-                Err(Error::Invalid("an internal error stopped the command; nothing was committed".into()))
+                Err(Error::Invalid(format!(
+                    "an internal error at {} stopped the command; please report it",
+                    panicked_at()
+                )))
             })
         });
     match outcome {

@@ -6,7 +6,7 @@
 
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD as BASE64;
-use cloakroom_formats::{DataKey, PendingFile, Source};
+use cloakroom_formats::{DataKey, PendingFile, Source, own_keyring};
 use cloakroom_keys::{Key, Keyring, random_id};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
@@ -56,9 +56,7 @@ impl Descriptor {
         let [keyring_id, version, seal, body] = rest.splitn(4, '/').collect::<Vec<_>>()[..] else {
             return Err(tampered());
         };
-        let Some(keyring) = keyring.filter(|keyring| keyring.id() == keyring_id) else {
-            refuse!("it was protected in another home, whose keyring and root key it needs");
-        };
+        let keyring = own_keyring(keyring, keyring_id)?;
         let key =
             keyring.get(DataKey::WRAPPING_KEY, version.parse().map_err(|_| tampered())?)?.key.derive("descriptors");
         let json = BASE64.decode(body).ok().and_then(|body| key.derive("body").open(START.as_bytes(), &body).ok());

@@ -8,7 +8,7 @@ use cloakroom_tokens::leaves;
 use sha2::{Digest, Sha256};
 use toml::{Table, Value};
 
-use super::ScanReport;
+use super::{ScanReport, scan};
 use crate::Result;
 use crate::error::refuse;
 use crate::files::Dataset;
@@ -28,7 +28,7 @@ impl Display for ScanReport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let quoted = |text: &str| serde_json::to_string(text).unwrap_or_default().replace('\u{7f}', "\\u007f");
         writeln!(f, "# Save this, review it, and give it to `cloakroom protect --rules`.\nversion = {VERSION}")?;
-        for (name, decisions, _) in &self.sections {
+        for scan::Section { name, findings: decisions, .. } in &self.sections {
             writeln!(f, "\n[{}]", quoted(name))?;
             let rules: Vec<(String, String)> =
                 decisions.iter().map(|decision| (quoted(&decision.column), quoted(&decision.treatment))).collect();
@@ -48,7 +48,7 @@ impl Display for ScanReport {
             }
         }
         writeln!(f, "\n# Digests of the columns' names, by which `protect` notices a new column.\n[{SEEN}]")?;
-        self.sections.iter().try_for_each(|(name, _, paths)| {
+        self.sections.iter().try_for_each(|scan::Section { name, leaves: paths, .. }| {
             writeln!(
                 f,
                 "{} = \"{}\"",

@@ -11,9 +11,9 @@ use cloakroom_tokens::detect::{self, Finding, Sample};
 use cloakroom_tokens::{Leaf, leaf_values, leaves};
 
 use super::{Decision, shared_keys};
-use crate::Result;
 use crate::files::{Dataset, Input, Located, Opener, locate};
 use crate::names::Paths;
+use crate::{Error, Result};
 
 const SAMPLE_ROWS: usize = 8192;
 /// Wide tables get fewer rows.
@@ -24,8 +24,16 @@ const FEW_SPLITS: usize = 4;
 
 /// The findings for each file, or for each folder of like files. It prints as a rules file.
 pub struct ScanReport {
-    /// A name, the findings, and the paths of all leaves.
-    pub sections: Vec<(String, Vec<Decision>, Vec<Vec<String>>)>,
+    pub sections: Vec<Section>,
+    /// Why each other file in a folder could not be scanned.
+    pub skipped: Vec<Error>,
+}
+
+pub struct Section {
+    pub name: String,
+    pub findings: Vec<Decision>,
+    /// The path of every leaf, sensitive or not.
+    pub leaves: Vec<Vec<String>>,
 }
 
 pub struct Scanned {
@@ -36,15 +44,23 @@ pub struct Scanned {
 
 /// Needs no home, and refuses files that are protected already.
 pub fn scan(formats: &Formats, input: &Input) -> Result<ScanReport> {
-    let mut scanned = Vec::new();
+    let (mut scanned, mut skipped) = (Vec::new(), Vec::new());
     for (name, opener) in tables(formats, input)? {
-        scanned.push(opener.with_dataset(true, |dataset| {
+        let judge = |dataset: Dataset| {
             Ok(Scanned {
                 name: name.clone(),
                 paths: Paths::of(&dataset.layout.schema),
                 columns: examine(&dataset, |_| true)?,
             })
-        })?);
+        };
+        match opener.with_dataset(true, judge) {
+            Ok(table) => scanned.push(table),
+            Err(error) => skipped.push(error),
+        }
+    }
+    // A folder often holds other things than data, but what was named must be readable.
+    if !skipped.is_empty() && (scanned.is_empty() || input.locations.iter().all(|named| Path::new(named).is_file())) {
+        return Err(skipped.swap_remove(0));
     }
     let shared = shared_keys::propose(&scanned);
     let section = |(file, scanned): (usize, &Scanned)| {
@@ -55,13 +71,13 @@ pub fn scan(formats: &Formats, input: &Input) -> Result<ScanReport> {
             let (treatment, reason) = shared.get(&(file, column)).cloned().or(found)?;
             Some(Decision { column: scanned.paths.spell(&sample.path), treatment, reason })
         };
-        (
-            scanned.name.clone(),
-            scanned.columns.iter().enumerate().filter_map(decision).collect(),
-            scanned.columns.iter().map(|(sample, _)| sample.path.clone()).collect(),
-        )
+        Section {
+            name: scanned.name.clone(),
+            findings: scanned.columns.iter().enumerate().filter_map(decision).collect(),
+            leaves: scanned.columns.iter().map(|(sample, _)| sample.path.clone()).collect(),
+        }
     };
-    Ok(ScanReport { sections: scanned.iter().enumerate().map(section).collect() })
+    Ok(ScanReport { sections: scanned.iter().enumerate().map(section).collect(), skipped })
 }
 
 /// The files of a folder are one table if they have the same columns, and else a table each.
@@ -75,18 +91,12 @@ fn tables<'a>(formats: &'a Formats, input: &Input) -> Result<Vec<(String, Opener
         folders.entry(folder.to_owned()).or_default().push(file);
     }
     let mut tables = Vec::new();
-    for (folder, mut files) in folders {
-        // A folder of data often holds a licence or a readme as well.
-        let is_notes =
-            |file: &Located| file.path.extension().is_none_or(|ending| ending == "txt") && file.partition.is_empty();
-        if !files.iter().all(is_notes) {
-            files.retain(|file| !is_notes(file) || input.locations.iter().any(|named| Path::new(named) == file.path));
-        }
+    for (folder, files) in folders {
         let opener = |files| Opener::of_files(formats, None, input, files);
         let columns = |file: &Located| {
             opener(vec![file.clone()])?.open(false).map(|dataset| Paths::of(dataset.schema()).sorted())
         };
-        let first = (files.len() > 1).then(|| columns(&files[0])).transpose()?;
+        let first = (files.len() > 1).then(|| columns(&files[0]).ok()).flatten();
         let alike =
             first.is_some() && files.iter().all(|file| !file.partition.is_empty() || columns(file).ok() == first);
         match alike.then(|| opener(files.clone())).transpose()? {

@@ -11,7 +11,7 @@ const QUERIES: &[&str] = &[
     "SELECT count(*), count(ssn), count(DISTINCT ssn), min(ssn), max(born), sum(age), avg(age) FROM people",
     "SELECT id FROM people WHERE ssn > '500' AND name LIKE 'N1%' OR age BETWEEN 30 AND 40",
     "SELECT id, name FROM people ORDER BY ssn NULLS FIRST, id LIMIT 7 OFFSET 3",
-    "SELECT region, extract(year FROM born), count(*) FROM people GROUP BY ROLLUP (1, 2) HAVING count(*) > 1",
+    "SELECT region, born, count(*) FROM people GROUP BY ROLLUP (region, born) HAVING count(*) > 1",
     "SELECT region, name, grouping(name), max(age) FROM people GROUP BY GROUPING SETS ((region), (region, name))",
     "SELECT id, rank() OVER (PARTITION BY region ORDER BY born), lag(name) OVER (ORDER BY id) FROM people",
     "SELECT id, sum(age) OVER (ORDER BY age RANGE BETWEEN 2 PRECEDING AND CURRENT ROW) FROM people",

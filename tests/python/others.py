@@ -1,6 +1,7 @@
 """Reading and writing files with other libraries than ours."""
 
 import csv
+import io
 
 import fastavro
 import pyarrow as pa
@@ -43,4 +44,9 @@ def write(table, path):
 
 def read_avro(path):
     with open(path, "rb") as file:
-        return list(fastavro.reader(file))
+        header = fastavro.schemaless_reader(file, fastavro.read.HEADER_SCHEMA, None)
+        # fastavro takes all metadata for text, which one public file's is not.
+        header["meta"] = {key: value for key, value in header["meta"].items() if key.startswith("avro.")}
+        rewritten = io.BytesIO()
+        fastavro.schemaless_writer(rewritten, fastavro.read.HEADER_SCHEMA, header)
+        return list(fastavro.reader(io.BytesIO(rewritten.getvalue() + file.read())))

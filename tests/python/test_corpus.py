@@ -11,7 +11,15 @@ import pytest
 from conftest import CORPUS
 
 # The manual lists these. Each is refused with this in its message.
-REFUSED = {}
+REFUSED = {
+    "orc/TestOrcFile.testTimestamp.orc": "bare values",
+    "orc/decimal64_v2.orc": "draft of ORC 2",
+    "orc/decimal64_v2_cplusplus.orc": "draft of ORC 2",
+    "orc/encrypted/sample1.orc": "column encryption",
+    "orc/encrypted/sample2.orc": "column encryption",
+    "orc/orc-file-11-format.orc": "no declared precision",
+    "orc/orc_split_elim.orc": "no declared precision",
+}
 
 
 def plain_files():
@@ -53,9 +61,21 @@ def test_a_file_comes_back_as_it_was(cr, corpus, name):
         assert not safe.exists()
         return
     cr("attach", "t", source, "--no-scan")
-    leaves = [leaf for field in cr.query("SELECT * FROM t LIMIT 0").schema for leaf in text_leaves(field.type, [field.name])]
-    treatments = ["shape", "name", "email", "gcm"]
-    rules = [f'--column="{chr(34).join(["", ".", ""]).join(leaf)}"={treatments[at % 4]}' for at, leaf in enumerate(leaves)]
+    leaves = [
+        leaf for field in cr.query("SELECT * FROM t LIMIT 0").schema for leaf in text_leaves(field.type, [field.name])
+    ]
+    # The demo files have two million rows, and the geospatial ones values that are too long to keep their shape.
+    treatments = (
+        ["shape"]
+        if "demo-1" in name
+        else ["name", "email"]
+        if "geospatial" in name
+        else ["shape", "name", "email", "gcm"]
+    )
+    rules = [
+        f'--column="{chr(34).join(["", ".", ""]).join(leaf)}"={treatments[at % len(treatments)]}'
+        for at, leaf in enumerate(leaves)
+    ]
     assert cr("protect", source, "--out", safe, "--no-scan", *rules).stderr.count("named") >= len(leaves)
     cr("unprotect", safe, "--out", clear)
     assert same(read(clear), read(source))
@@ -86,13 +106,13 @@ def test_parquet_that_others_encrypted_is_read_given_its_keys(cr, corpus, name):
     if "_ctr" in name:
         assert "CTR" in cr.fails(*load, "--input-keys", given)
         return
-    assert "--input-keys" in cr.fails(*load)
+    assert ("AAD" if "aad_prefix" in keys else "--input-keys") in cr.fails(*load)
     cr(*load, "--input-keys", given)
-    rows = cr.query("SELECT * FROM t").to_pydict()
+    rows = cr.query("SELECT * FROM t")
     if "external" in name:
-        assert rows["integers"] == list(range(100))
+        assert rows["integers"].to_pylist() == list(range(100))
     elif "bloom" in name:
         assert len(rows["double_field"]) == 2000
     else:
-        assert rows["double_field"] == pytest.approx([n * 1.1111111 for n in range(50)])
-        assert rows["float_field"] == pytest.approx([n * 1.1 for n in range(50)])
+        assert rows["double_field"].to_pylist() == pytest.approx([n * 1.1111111 for n in range(50)])
+        assert rows["float_field"].to_pylist() == pytest.approx([n * 1.1 for n in range(50)])

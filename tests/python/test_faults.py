@@ -185,7 +185,11 @@ def test_kill_9_leaves_all_or_nothing(cr, big):
     started = time.monotonic()
     cr("protect", "big.parquet", "--out", "safe.parquet")
     duration, chance, killed = time.monotonic() - started, random.Random(1), 0
-    commands = [append, ["protect", "big.parquet", "--out", "out/a.avro"], ["unprotect", "safe.parquet", "--out", "out/a.csv"]]
+    commands = [
+        append,
+        ["protect", "big.parquet", "--out", "out/a.avro"],
+        ["unprotect", "safe.parquet", "--out", "out/a.csv"],
+    ]
     for command in commands * 4:
         (cr.folder / "out").mkdir()
         [(before,)] = cr.rows("SELECT count(ssn) FROM people")

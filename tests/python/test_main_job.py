@@ -105,8 +105,10 @@ def test_one_id_in_four_formats_and_four_runs_joins(cr):
         source = others.write(table, cr.folder / f"ids.{extension}")
         cr("protect", source, "--table", f"t_{extension}", "--column", "id=integer", "--column", "n=digits")
     for column in ["id", "n"]:
-        joins = " ".join(f"JOIN t_{extension} USING ({column})" for extension in ["avro", "orc", "csv"])
-        assert cr.rows(f"SELECT count(*) FROM t_parquet {joins}") == [(5,)]
+        joins = " ".join(
+            f"JOIN t_{extension} ON t_{extension}.{column} = p.{column}" for extension in ["avro", "orc", "csv"]
+        )
+        assert cr.rows(f"SELECT count(*) FROM t_parquet p {joins}") == [(5,)]
     lines = cr("tokenize", "id", stdin="\n".join(map(str, ids))).stdout.split()
     assert [(int(line),) for line in lines] == cr.rows("SELECT id FROM t_orc")
 

@@ -13,6 +13,7 @@ mod plan;
 mod ranged;
 mod scheme;
 mod text;
+mod vectors;
 
 pub use convert::{cast_exactly, is_text, plain_type};
 pub use element::Element;

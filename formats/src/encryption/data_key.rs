@@ -58,9 +58,7 @@ impl DataKey {
         else {
             return Ok(None);
         };
-        let Some(keyring) = keyring.filter(|keyring| keyring.id() == keyring_id) else {
-            return Err(Error::Invalid("it was protected in another home, whose keyring and root key it needs".into()));
-        };
+        let keyring = own_keyring(keyring, keyring_id)?;
         let wrapped = STANDARD.decode(wrapped_dek).map_err(|_| Error::Tampered)?;
         let key =
             wrapping_key(keyring, version.parse().map_err(|_| Error::Tampered)?)?.open(master.as_bytes(), &wrapped);
@@ -68,6 +66,15 @@ impl DataKey {
         // Nothing else authenticates the record's other fields.
         let expected = spell(master, &wrapped)?;
         if expected.as_bytes() == material { Ok(Some(Self { key, material: expected })) } else { Err(Error::Tampered) }
+    }
+}
+
+/// The keyring, if it is the one that a protected file names.
+pub fn own_keyring<'a>(keyring: Option<&'a Keyring>, id: &str) -> Result<&'a Keyring> {
+    match keyring {
+        Some(keyring) if keyring.id() == id => Ok(keyring),
+        Some(_) => Err(Error::Invalid("it was protected in another home, whose keyring and root key it needs".into())),
+        None => Err(Error::Invalid("it is already protected".into())),
     }
 }
 

@@ -6,7 +6,7 @@ mod foreign;
 mod spool;
 mod stream;
 
-pub use data_key::DataKey;
+pub use data_key::{DataKey, own_keyring};
 pub use envelope::Envelope;
 pub use foreign::ForeignKeys;
 pub use spool::Spool;

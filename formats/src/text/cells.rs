@@ -39,10 +39,10 @@ impl Guess {
         spellings.retain(|spelling| {
             (syntax != Syntax::Quoted || matches!(spelling, Spelling::Moment(_))) && spelling.fits(text)
         });
-        if !self.point_is_decimal
-            && let Some(number) = spellings.first().and_then(|first| Number::split(text, first.point()?))
-        {
-            self.point_is_decimal = !number.fraction.is_empty() && !number.could_be_grouped();
+        if let Some(point) = spellings.first().and_then(Spelling::point).filter(|_| !self.point_is_decimal) {
+            // With an exponent it does not split, and is no grouped number either.
+            self.point_is_decimal = Number::split(text, point)
+                .is_none_or(|number| !number.fraction.is_empty() && !number.could_be_grouped());
         }
     }
 
@@ -103,7 +103,11 @@ pub fn build<'a>(
     cells: impl ExactSizeIterator<Item = Option<&'a str>> + Clone,
 ) -> std::result::Result<ArrayRef, usize> {
     if simplest(field.data_type()) == DataType::Utf8 {
-        let mut text = StringBuilder::with_capacity(cells.len(), cells.clone().flatten().map(str::len).sum());
+        // The first cells give a guess at the size.
+        let mut text = StringBuilder::with_capacity(
+            cells.len(),
+            (cells.clone().take(16).flatten().map(str::len).sum::<usize>() / 14 + 1).min(64) * cells.len(),
+        );
         cells.for_each(|cell| text.append_option(cell));
         return Ok(Arc::new(text.finish()));
     }

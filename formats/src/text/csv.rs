@@ -204,12 +204,17 @@ impl Layout {
         rows: &'a Rows,
         column: usize,
     ) -> impl ExactSizeIterator<Item = Option<&'a str>> + Clone {
-        rows.spans.chunks_exact(self.dialect.names.len()).map(move |row| {
-            let span = row[column];
-            let cell = &(if span.doubled_quotes { &rows.unquoted } else { &text.text })[span.range()];
-            let literal = span.quoted && !self.dialect.quotes_everything;
-            (literal || !(cell.is_empty() || self.nulls.iter().any(|null| null == cell))).then_some(cell)
-        })
+        let (text, unquoted, nulls, quotes_count) =
+            (text.text.as_str(), rows.unquoted.as_str(), &self.nulls[..], !self.dialect.quotes_everything);
+        rows.spans.chunks_exact(self.dialect.names.len()).map(
+            #[inline(always)]
+            move |row| {
+                let span = row[column];
+                let cell = &(if span.doubled_quotes { unquoted } else { text })[span.range()];
+                let is_null = cell.is_empty() || (!nulls.is_empty() && nulls.iter().any(|null| null == cell));
+                (!is_null || (span.quoted && quotes_count)).then_some(cell)
+            },
+        )
     }
 }
 

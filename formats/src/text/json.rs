@@ -122,7 +122,8 @@ fn next_rows<'a>(text: &'a Text, next: &mut usize, most: usize) -> Result<Option
         *next = place.end;
         match Entries::parse(line) {
             Some(entries) => {
-                rows.push_row(entries).map_err(|cause| Error::AtLine { line: text.line_at(place.start), cause })?;
+                rows.push_row(line, entries)
+                    .map_err(|cause| Error::AtLine { line: text.line_at(place.start), cause })?;
                 starts.push(place.start);
             }
             None if line.trim().is_empty() => {}

@@ -29,6 +29,8 @@ pub struct Node<'a> {
     present: Vec<bool>,
     /// Each value that is present, as written.
     written: Vec<&'a str>,
+    /// Whether any row so far had a backslash. Few do, and then no cell needs to be searched for one.
+    may_escape: bool,
     kind: Kind<'a>,
 }
 
@@ -107,14 +109,15 @@ impl<'de> Deserialize<'de> for Entries<'de> {
 }
 
 impl<'a> Node<'a> {
-    pub fn push_row(&mut self, entries: Entries<'a>) -> std::result::Result<(), String> {
+    pub fn push_row(&mut self, line: &str, entries: Entries<'a>) -> std::result::Result<(), String> {
+        self.may_escape |= memchr::memchr(b'\\', line.as_bytes()).is_some();
         self.push_members(entries, 0)?;
         self.present.push(true);
         if let Kind::Mixed = self.kind { Err(TOO_MANY_KEYS.into()) } else { Ok(()) }
     }
 
     fn push_members(&mut self, entries: Entries<'a>, depth: usize) -> std::result::Result<(), String> {
-        let row = self.present.len();
+        let (row, may_escape) = (self.present.len(), self.may_escape);
         let Kind::Objects(members) = self.settle(Kind::Objects(Members::default())) else { return Ok(()) };
         for (at, (key, value)) in entries.0.into_iter().enumerate() {
             let Some(member) = members.entry(&key, at) else {
@@ -125,12 +128,14 @@ impl<'a> Node<'a> {
                 return Err("an object has the same key twice".into());
             }
             member.present.resize(row, false);
+            member.may_escape = may_escape;
             member.push(value.get(), depth + 1)?;
         }
         Ok(())
     }
 
     fn push(&mut self, json: &'a str, depth: usize) -> std::result::Result<(), String> {
+        let may_escape = self.may_escape;
         let invalid = || "a string has an invalid escape".to_owned();
         match json.as_bytes().first() {
             _ if depth > DEEPEST => return Err("the row is nested over 32 deep".into()),
@@ -143,6 +148,7 @@ impl<'a> Node<'a> {
                 if let Kind::Lists(lengths, items) = self.settle(Kind::Lists(Vec::new(), Box::default())) {
                     let values: Vec<&RawValue> = serde_json::from_str(json).map_err(|_| invalid())?;
                     lengths.push(values.len());
+                    items.may_escape = may_escape;
                     values.into_iter().try_for_each(|value| items.push(value.get(), depth + 1))?;
                 }
             }
@@ -172,7 +178,7 @@ impl<'a> Node<'a> {
                 let mut guess = Guess::default();
                 self.written
                     .iter()
-                    .filter_map(|json| cell(json))
+                    .filter_map(|json| cell(json, self.may_escape))
                     .for_each(|(text, syntax)| guess.observe(&text, syntax));
                 Shape::Scalar(guess)
             }
@@ -222,7 +228,10 @@ impl<'a> Node<'a> {
                 let (mut values, mut cells) = (self.written.iter(), Vec::with_capacity(rows));
                 for (row, present) in present().enumerate() {
                     let json = present.then(|| values.next()).flatten();
-                    cells.push(json.map(|json| cell(json).filter(takes).map(|(text, _)| text).ok_or(row)).transpose()?);
+                    cells.push(
+                        json.map(|json| cell(json, self.may_escape).filter(takes).map(|(text, _)| text).ok_or(row))
+                            .transpose()?,
+                    );
                 }
                 cells::build(field, guessed, cells.iter().map(Option::as_deref))
             }
@@ -254,10 +263,10 @@ impl<'a> Node<'a> {
 }
 
 /// A string's text, or any other value as it is written. `None` for a string with an invalid escape.
-#[inline]
-fn cell(json: &str) -> Option<(Cow<'_, str>, Syntax)> {
+#[inline(always)]
+fn cell(json: &str, may_escape: bool) -> Option<(Cow<'_, str>, Syntax)> {
     match json.strip_prefix('"').and_then(|rest| rest.strip_suffix('"')) {
-        Some(text) if text.as_bytes().contains(&b'\\') => {
+        Some(text) if may_escape && text.contains('\\') => {
             Some((Cow::Owned(serde_json::from_str(json).ok()?), Syntax::Quoted))
         }
         Some(text) => Some((text.into(), Syntax::Quoted)),

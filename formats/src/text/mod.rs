@@ -10,6 +10,7 @@ mod json;
 mod json_tree;
 mod options;
 mod records;
+mod rows;
 mod spelling;
 mod write;
 

@@ -1,7 +1,7 @@
 //! The ways that text spells numbers, truth values and dates. A column gets a type only if all its values
 //! are spelled one way. The field remembers that way, so that writing gives the text back.
 
-use std::fmt::Write;
+use std::io::Write;
 use std::sync::{Arc, LazyLock};
 
 use arrow::datatypes::{DataType, Date32Type, Field, TimeUnit};
@@ -247,11 +247,9 @@ pub fn float(text: &str, point: u8, whole_has_point: bool) -> Option<f64> {
     };
     // Up to 15 digits always survive a float.
     let survives = |value: &f64| {
-        let mut spelled = String::new();
-        number.whole.len() + number.fraction.len() <= 15 || {
-            spell_float(*value, point, whole_has_point, &mut spelled);
-            spelled == text
-        }
+        let mut spelled = Vec::new();
+        number.whole.len() + number.fraction.len() <= 15
+            || (spell_float(*value, point, whole_has_point, &mut spelled).is_ok() && spelled == text.as_bytes())
     };
     parse().filter(|value| tidy && survives(value))
 }
@@ -263,17 +261,22 @@ pub fn any_float(text: &str) -> Option<f64> {
     short.or_else(|| float(text, b'.', text.ends_with(".0")))
 }
 
-pub fn spell_float(value: f64, point: u8, whole_has_point: bool, out: &mut String) {
+/// The fewest digits that read back, with no exponent.
+#[inline]
+pub fn spell_float(value: f64, point: u8, whole_has_point: bool, out: &mut Vec<u8>) -> std::io::Result<()> {
     let start = out.len();
-    let _never_fails = write!(out, "{value}");
+    // The range in which the faster library writes no exponent.
+    match (1e-4..1e15).contains(&value.abs()) {
+        true => out.extend_from_slice(ryu::Buffer::new().format_finite(value).trim_end_matches(".0").as_bytes()),
+        false => write!(out, "{value}")?,
+    }
     if whole_has_point && value.is_finite() && value.fract() == 0.0 {
-        out.push_str(".0");
+        out.extend_from_slice(b".0");
     }
-    if point != b'.'
-        && let Some(at) = out[start..].find('.')
-    {
-        out.replace_range(start + at..=start + at, ",");
+    if point != b'.' {
+        out[start..].iter_mut().filter(|byte| **byte == b'.').for_each(|byte| *byte = point);
     }
+    Ok(())
 }
 
 impl Moment {

@@ -5,9 +5,11 @@ use std::sync::Arc;
 
 use arrow::array::*;
 use arrow::datatypes::*;
-use arrow::json::writer::{LineDelimited, WriterBuilder};
+use arrow::json::writer::{EncoderOptions, make_encoder};
 use arrow::util::display::{ArrayFormatter, FormatOptions};
+use chrono::{Datelike, NaiveDate};
 
+use super::rows::{Cells, Column, join};
 use super::spelling::{SPELLING_KEY, Spelling, spell_float};
 use super::{Csv, JsonLines};
 use crate::types::simplest;
@@ -32,24 +34,21 @@ impl CsvWriter {
     }
 
     pub fn rows(&self, batch: &RecordBatch, out: &mut Vec<u8>) -> Result<()> {
-        let fields = batch.schema_ref().fields();
-        let spell = |(field, column): (&FieldRef, &ArrayRef)| spell_column(field, column, !self.for_people);
-        let texts: Vec<StringArray> = fields.iter().zip(batch.columns()).map(spell).collect::<Result<_>>()?;
-        let is_text: Vec<bool> = fields.iter().map(|field| simplest(field.data_type()) == DataType::Utf8).collect();
-        // One look at a column's bytes usually shows that none of its cells needs a look.
-        let plain: Vec<bool> =
-            texts.iter().map(|text| !self.for_people && !self.needs_quotes(used_bytes(text))).collect();
-        out.reserve(texts.iter().map(|text| used_bytes(text).len() + text.len()).sum());
-        for row in 0..batch.num_rows() {
-            for (at, text) in texts.iter().enumerate() {
-                match text.is_valid(row).then(|| text.value(row)) {
-                    Some(cell) if plain[at] && !cell.is_empty() => out.extend_from_slice(cell.as_bytes()),
-                    Some(cell) => self.put(cell, is_text[at], out),
-                    None => {}
-                }
-                out.push(if at + 1 == texts.len() { b'\n' } else { self.delimiter });
+        let column = |(at, field): (usize, &FieldRef)| {
+            let mut cells = spell_column(field, batch.column(at), !self.for_people)?;
+            let is_text = simplest(field.data_type()) == DataType::Utf8;
+            // One look at a column's bytes usually shows that none of its cells needs a look.
+            if (self.for_people && is_text) || self.needs_quotes(cells.bytes()) || cells.has_empty_cell() {
+                let text = cells.into_array()?;
+                cells = Cells::spell(&text, |row, out| {
+                    self.put(text.value(row), is_text, out);
+                    Ok(())
+                })?;
             }
-        }
+            let after = vec![if at + 1 == batch.num_columns() { b'\n' } else { self.delimiter }];
+            Ok(Column { cells, before: Vec::new(), null: after.clone(), after })
+        };
+        join(batch.schema_ref().fields().iter().enumerate().map(column).collect::<Result<_>>()?, batch.num_rows(), out);
         Ok(())
     }
 
@@ -77,45 +76,65 @@ fn could_run(cell: &str) -> bool {
         || start.strip_prefix(['+', '-']).is_some_and(|rest| !harmless(rest))
 }
 
-fn used_bytes(text: &StringArray) -> &[u8] {
-    &text.value_data()[text.value_offsets()[0] as usize..text.value_offsets()[text.len()] as usize]
-}
-
-/// A column as text; `as_read` asks for the spelling that its field remembers.
-fn spell_column(field: &Field, column: &ArrayRef, as_read: bool) -> Result<StringArray> {
-    if let Some(text) = column.as_string_opt() {
-        return Ok(text.clone());
-    }
+/// `as_read` asks for the spelling that the field remembers.
+fn spell_column(field: &Field, column: &ArrayRef, as_read: bool) -> Result<Cells> {
     let spelling = Spelling::of(field).filter(|_| as_read && field.metadata().contains_key(SPELLING_KEY));
     let mut options = FormatOptions::new().with_display_error(false);
+    let mut dates = column.as_primitive_opt::<Date32Type>();
     if let Some(Spelling::Moment(moment)) = spelling.as_ref().filter(|spelling| !spelling.is_iso_date()) {
         let pattern = Some(moment.pattern.as_str());
         options = options.with_date_format(pattern).with_timestamp_format(pattern).with_timestamp_tz_format(pattern);
+        dates = None;
     }
     let failed =
         |_| Error::Column { column: field.name().clone(), cause: "a value is beyond what text can spell".into() };
-    let formatter = ArrayFormatter::try_new(column, &options).map_err(failed)?;
-    let (mut text, mut cell) = (StringBuilder::with_capacity(column.len(), 10 * column.len()), String::new());
-    let nulls = column.logical_nulls();
-    for row in 0..column.len() {
-        if nulls.as_ref().is_some_and(|nulls| nulls.is_null(row)) {
-            text.append_null();
-            continue;
-        }
+    let (formatter, mut cell) = (ArrayFormatter::try_new(column, &options).map_err(failed)?, String::new());
+    let mut as_arrow_does = |row: usize, out: &mut Vec<u8>| {
         cell.clear();
-        match &spelling {
-            Some(Spelling::Truth(words)) => cell.push_str(words[usize::from(column.as_boolean().value(row))]),
-            Some(Spelling::Float { point, whole_has_point }) => {
-                spell_float(column.as_primitive::<Float64Type>().value(row), *point, *whole_has_point, &mut cell)
-            }
-            Some(Spelling::Decimal { point: b',', .. }) => {
-                cell = formatter.value(row).try_to_string().map_err(failed)?.replace('.', ",")
-            }
-            _ => formatter.value(row).write(&mut cell).map_err(failed)?,
+        formatter.value(row).write(&mut cell).map_err(failed).map(|()| out.extend_from_slice(cell.as_bytes()))
+    };
+    match (column.data_type(), &spelling) {
+        (DataType::Utf8, _) => Ok(Cells::of(column.as_string())),
+        (DataType::Int64, _) => {
+            let numbers = column.as_primitive::<Int64Type>();
+            Cells::spell(column, |row, out| {
+                Ok(out.write_all(itoa::Buffer::new().format(numbers.value(row)).as_bytes())?)
+            })
         }
-        text.append_value(&cell);
+        (_, Some(Spelling::Truth(words))) => Cells::spell(column, |row, out| {
+            Ok(out.write_all(words[usize::from(column.as_boolean().value(row))].as_bytes())?)
+        }),
+        (_, &Some(Spelling::Float { point, whole_has_point })) => {
+            let floats = column.as_primitive::<Float64Type>();
+            Cells::spell(column, |row, out| Ok(spell_float(floats.value(row), point, whole_has_point, out)?))
+        }
+        (_, Some(Spelling::Decimal { point: b',', .. })) => Cells::spell(column, |row, out| {
+            Ok(out.write_all(formatter.value(row).try_to_string().map_err(failed)?.replace('.', ",").as_bytes())?)
+        }),
+        _ => Cells::spell(column, |row, out| match dates.and_then(|dates| iso_date(dates.value(row))) {
+            Some(date) => Ok(out.write_all(&date)?),
+            None => as_arrow_does(row, out),
+        }),
     }
-    Ok(text.finish())
+}
+
+/// As Arrow spells the years 0 to 9999, in a fifth of its time.
+fn iso_date(days: i32) -> Option<[u8; 10]> {
+    let date = NaiveDate::from_epoch_days(days)?;
+    let (year, month, day) = (u32::try_from(date.year()).ok().filter(|&year| year <= 9999)?, date.month(), date.day());
+    let digit = |number: u32| b'0' + (number % 10) as u8;
+    Some([
+        digit(year / 1000),
+        digit(year / 100),
+        digit(year / 10),
+        digit(year),
+        b'-',
+        digit(month / 10),
+        digit(month),
+        b'-',
+        digit(day / 10),
+        digit(day),
+    ])
 }
 
 /// The types whose spelling reads back.
@@ -192,15 +211,45 @@ impl OutputFormat for JsonLines {
 
     fn write(&self, spec: &WriteSpec, parts: Parts, sink: Sink) -> Result<()> {
         write_text(spec, Vec::new(), parts, sink, |batch, out| {
-            let columns = batch.schema_ref().fields().iter().zip(batch.columns());
-            let columns = columns
-                .map(|(field, column)| Ok((field.name(), for_json(field, column)?)))
-                .collect::<Result<Vec<_>>>()?;
-            let mut writer = WriterBuilder::new().with_explicit_nulls(true).build::<_, LineDelimited>(out);
-            writer.write(&RecordBatch::try_from_iter(columns)?)?;
-            Ok(writer.finish()?)
+            let column = |(at, field): (usize, &FieldRef)| {
+                let (cells, quote) = json_cells(field, batch.column(at))?;
+                let name = serde_json::to_string(field.name()).map_err(Error::unwritable)?;
+                let key = format!("{}{name}:", if at == 0 { '{' } else { ',' });
+                let end = if at + 1 == batch.num_columns() { "}\n" } else { "" };
+                let [before, after, null] =
+                    [format!("{key}{quote}"), format!("{quote}{end}"), format!("{key}null{end}")].map(Vec::from);
+                Ok(Column { cells, before, after, null })
+            };
+            join(
+                batch.schema_ref().fields().iter().enumerate().map(column).collect::<Result<_>>()?,
+                batch.num_rows(),
+                out,
+            );
+            Ok(())
         })
     }
+}
+
+/// A column's values as JSON, and the quote that each still needs around it. Text with nothing to escape is
+/// used as it is.
+fn json_cells(field: &Field, column: &ArrayRef) -> Result<(Cells, &'static str)> {
+    let column = for_json(field, column)?;
+    let needs_escapes = |cells: &Cells| {
+        cells.bytes().iter().fold(false, |needs, &byte| needs | (byte < b' ') | (byte == b'"') | (byte == b'\\'))
+    };
+    if let Some(cells) = column.as_string_opt().map(Cells::of).filter(|cells| !needs_escapes(cells)) {
+        return Ok((cells, "\""));
+    }
+    let (field, options) = (
+        Arc::new(Field::new("", column.data_type().clone(), true)),
+        EncoderOptions::default().with_explicit_nulls(true),
+    );
+    let mut encoder = make_encoder(&field, &column, &options)?;
+    let cells = Cells::spell(&column, |row, out| {
+        encoder.encode(row, out);
+        Ok(())
+    });
+    Ok((cells?, ""))
 }
 
 /// Spells dates here, since Arrow's JSON writer puts an error's text in place of one that it cannot, and
@@ -229,7 +278,7 @@ fn for_json(field: &Field, column: &ArrayRef) -> Result<ArrayRef> {
                 list.nulls().cloned(),
             )?));
         }
-        temporal if temporal.is_temporal() => return Ok(Arc::new(spell_column(field, column, true)?)),
+        temporal if temporal.is_temporal() => return Ok(Arc::new(spell_column(field, column, true)?.into_array()?)),
         DataType::Float64 => column.as_primitive::<Float64Type>().iter().flatten().all(f64::is_finite),
         DataType::Float32 => column.as_primitive::<Float32Type>().iter().flatten().all(f32::is_finite),
         _ => true,

@@ -14,6 +14,7 @@ use super::Guard;
 use super::compare::Operand;
 use super::marks::*;
 use crate::sql::barrier::Barrier;
+use crate::sql::functions::Function;
 
 /// A plan, and the marks of each of its columns.
 pub type Checked = (LogicalPlan, Vec<Marks>);
@@ -152,7 +153,30 @@ impl Guard<'_> {
             None => plan_err!("the origin of the column {column} is not known"),
         };
         let marks = plan.schema().columns().into_iter().map(marks_of).collect::<Result<_>>()?;
-        Ok((plan, marks))
+        Ok((self.hoist_tokens(plan)?, marks))
+    }
+
+    /// The engine turns a correlated subquery into a join only where it compares bare columns. So a clear
+    /// column's token is computed below the filter.
+    fn hoist_tokens(&self, plan: LogicalPlan) -> Result<LogicalPlan> {
+        let LogicalPlan::Filter(filter) = &plan else { return Ok(plan) };
+        let columns: Vec<Expr> = filter.input.schema().columns().into_iter().map(Expr::Column).collect();
+        let mut hoisted = Vec::new();
+        let predicate = filter.predicate.clone().transform_down(|expr| {
+            let is_token = matches!(&expr, Expr::ScalarFunction(call) if call.name() == "token" && Function::of(&call.func).is_some());
+            if !is_token || expr.contains_outer() {
+                return Ok(Transformed::no(expr));
+            }
+            let name = self.twin_of(&Column::new_unqualified(format!("{} {}", self.outer.len(), hoisted.len())));
+            hoisted.push(expr.alias(&name.name));
+            Ok(Transformed::yes(Expr::Column(name)))
+        })?;
+        if hoisted.is_empty() || !filter.predicate.contains_outer() {
+            return Ok(plan);
+        }
+        let below = Projection::try_new([columns.clone(), hoisted].concat(), Arc::clone(&filter.input))?;
+        let filter = Filter::try_new(predicate.data, Arc::new(LogicalPlan::Projection(below)))?;
+        Ok(LogicalPlan::Projection(Projection::try_new(columns, Arc::new(LogicalPlan::Filter(filter)))?))
     }
 
     fn join(&mut self, join: Join) -> Result<Checked> {

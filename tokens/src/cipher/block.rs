@@ -57,7 +57,7 @@ impl Aes {
     /// Runs CBC over each message, all side by side, and stops just short of the last encryption.
     /// FF1 and CMAC each mix something of their own into that last block.
     pub fn chain(&self, messages: &Messages) -> Vec<Block> {
-        let blocks = messages.bytes.as_chunks::<16>().0;
+        let blocks = &messages.blocks;
         let mut states: Vec<Block> = messages.spans.iter().map(|&(first, _)| blocks[first]).collect();
         let mut unfinished: Vec<usize> = (0..states.len()).collect();
         let mut work = Vec::with_capacity(states.len());
@@ -80,23 +80,44 @@ impl Aes {
 /// Byte strings of one or more whole blocks each, end to end.
 #[derive(Default)]
 pub struct Messages {
-    bytes: Vec<u8>,
+    blocks: Vec<Block>,
     /// The first block of each, and its number of blocks.
     spans: Vec<(usize, usize)>,
 }
 
 impl Messages {
+    /// With room for that many short messages.
+    pub fn with_capacity(count: usize) -> Self {
+        Self { blocks: Vec::with_capacity(4 * count), spans: Vec::with_capacity(count) }
+    }
+
     /// Adds a message of zeros, for the caller to fill.
     #[inline]
     pub fn push(&mut self, blocks: usize) -> &mut [u8] {
-        let start = self.bytes.len();
-        self.spans.push((start / 16, blocks));
-        self.bytes.resize(start + 16 * blocks, 0);
-        &mut self.bytes[start..]
+        let start = self.blocks.len();
+        self.spans.push((start, blocks));
+        self.blocks.resize(start + blocks, [0; 16]);
+        self.blocks[start..].as_flattened_mut()
+    }
+
+    /// Adds a message of these blocks, and one more of zeros if `padded`. Most are too short for `memcpy` to pay.
+    #[inline(always)]
+    pub fn push_blocks(&mut self, blocks: &[Block], padded: bool) -> &mut [u8] {
+        let start = self.blocks.len();
+        self.spans.push((start, blocks.len() + usize::from(padded)));
+        blocks.iter().chain(padded.then_some(&[0; 16])).for_each(|&block| self.blocks.push(block));
+        self.blocks[start..].as_flattened_mut()
     }
 }
 
 #[inline(always)]
 pub fn xor(a: Block, b: Block) -> Block {
-    std::array::from_fn(|at| a[at] ^ b[at])
+    (u128::from_ne_bytes(a) ^ u128::from_ne_bytes(b)).to_ne_bytes()
+}
+
+/// A block as two little-endian words, a form that the compiler can vectorize.
+#[inline(always)]
+pub fn words(block: &Block) -> [u64; 2] {
+    let halves = block.as_chunks().0;
+    [u64::from_le_bytes(halves[0]), u64::from_le_bytes(halves[1])]
 }

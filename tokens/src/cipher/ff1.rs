@@ -1,7 +1,8 @@
 //! FF1 (NIST SP 800-38G) for values whose halves fit machine words. Names follow the standard.
 
 use super::Direction;
-use super::block::{Aes, Block, Messages, xor};
+use super::block::{Aes, Block, Messages, words, xor};
+use crate::vectors::vectorized;
 
 pub const ROUNDS: u8 = 10;
 
@@ -86,54 +87,50 @@ impl Ff1 {
 
     /// The round function's output is the first `d` bytes of a block: 8 where `b` is at most 4, else 12.
     fn pick_reduction<const ENCRYPT: bool>(&self, widths: &Widths, prefixes: &[Block], halves: [&mut [u64]; 2]) {
-        let top64 = |block| (u128::from_be_bytes(block) >> 64) as u64;
-        let top96 = |block| u128::from_be_bytes(block) >> 32;
-        match (widths.radix.is_power_of_two(), widths.b <= 4) {
-            (true, true) => {
-                self.rounds(widths, prefixes, halves, |m, x, y| m.mix_bits::<ENCRYPT>(x, top64(y)), ENCRYPT)
-            }
-            (true, false) => {
-                self.rounds(widths, prefixes, halves, |m, x, y| m.mix_bits::<ENCRYPT>(x, top96(y) as u64), ENCRYPT)
-            }
-            (false, true) => {
-                self.rounds(widths, prefixes, halves, |m, x, y| m.mix::<ENCRYPT>(x, m.reduce64(top64(y))), ENCRYPT)
-            }
-            (false, false) => {
-                self.rounds(widths, prefixes, halves, |m, x, y| m.mix::<ENCRYPT>(x, m.reduce96(top96(y))), ENCRYPT)
-            }
+        let top64 = |block: [u64; 2]| block[0].swap_bytes();
+        let top96 = |block: [u64; 2]| u128::from(top64(block)) << 32 | u128::from(block[1].swap_bytes() >> 32);
+        macro_rules! rounds {
+            ($mix:expr) => {
+                vectorized(
+                    #[inline(always)]
+                    || self.rounds::<ENCRYPT>(widths, prefixes, halves, $mix),
+                )
+            };
+        }
+        match (widths.radix.is_power_of_two(), widths.moduli[1].bits) {
+            (true, ..=32) => rounds!(|m, x, y| m.mix_bits::<ENCRYPT>(x, top64(y))),
+            (true, _) => rounds!(|m, x, y| m.mix_bits::<ENCRYPT>(x, top96(y) as u64)),
+            (false, ..=32) => rounds!(|m, x, y| m.mix::<ENCRYPT>(x, m.reduce_by_halves(top64(y)))),
+            (false, _) => rounds!(|m, x, y| m.mix::<ENCRYPT>(x, m.reduce96(top96(y)))),
         }
     }
 
     /// The halves never swap: even rounds change the left one, odd rounds the right. The half that a round
     /// has changed is the next round's input, so one loop finishes a round and prepares the next.
-    #[inline(never)]
-    fn rounds(
+    #[inline(always)]
+    fn rounds<const ENCRYPT: bool>(
         &self,
         widths: &Widths,
         prefixes: &[Block],
         halves: [&mut [u64]; 2],
-        mix: impl Fn(&Modulus, u64, Block) -> u64,
-        encrypt: bool,
+        mix: impl Fn(&Modulus, u64, [u64; 2]) -> u64,
     ) {
-        let round_at = |step: u8| if encrypt { step } else { (ROUNDS - 1).wrapping_sub(step) };
-        let marker = |round: u8| (u128::from(round) << (8 * widths.b)).to_be_bytes();
-        let input = |prefix: Block, marker: Block, half: u64| {
-            let fixed = u128::from_le_bytes(prefix) ^ u128::from_le_bytes(marker);
-            (fixed ^ (u128::from(half.swap_bytes()) << 64)).to_le_bytes()
-        };
+        let round_at = |step: u8| if ENCRYPT { step } else { (ROUNDS - 1).wrapping_sub(step) };
+        let marker = |round: u8| words(&(u128::from(round) << (8 * widths.b)).to_be_bytes());
         let mut blocks = [[0; 16]; LANES];
         let blocks = &mut blocks[..prefixes.len()];
         let first = marker(round_at(0));
-        for ((block, &prefix), &half) in blocks.iter_mut().zip(prefixes).zip(&*halves[usize::from(encrypt)]) {
-            *block = input(prefix, first, half);
+        for ((block, prefix), &half) in blocks.iter_mut().zip(prefixes).zip(&*halves[usize::from(ENCRYPT)]) {
+            write_input(block, prefix, first, half);
         }
         for step in 0..ROUNDS {
             self.0.encrypt(blocks);
             let side = usize::from(round_at(step) % 2);
             let (modulus, next) = (widths.moduli[side], marker(round_at(step + 1)));
-            for ((block, &prefix), half) in blocks.iter_mut().zip(prefixes).zip(&mut *halves[side]) {
-                *half = mix(&modulus, *half, *block);
-                *block = input(prefix, next, *half);
+            for ((block, prefix), half) in blocks.iter_mut().zip(prefixes).zip(&mut *halves[side]) {
+                let changed = mix(&modulus, *half, words(block));
+                write_input(block, prefix, next, changed);
+                *half = changed;
             }
         }
     }
@@ -141,6 +138,13 @@ impl Ff1 {
     pub(super) fn mac_step(&self, state: Block, block: Block) -> Block {
         self.0.encrypt_one(xor(state, block))
     }
+}
+
+#[inline(always)]
+fn write_input(block: &mut Block, prefix: &Block, round: [u64; 2], half: u64) {
+    let (prefix, out) = (words(prefix), block.as_chunks_mut().0);
+    out[0] = (prefix[0] ^ round[0]).to_le_bytes();
+    out[1] = (prefix[1] ^ round[1] ^ half.swap_bytes()).to_le_bytes();
 }
 
 /// Writes the block P, then the tweak.
@@ -161,6 +165,8 @@ struct Modulus {
     reciprocal: u64,
     /// floor(2^(bits + 62) / size)
     wide_reciprocal: u64,
+    /// For a size under 2^32: 2^32 modulo it, and that times 2^32 / size.
+    fold: [u32; 2],
 }
 
 impl Modulus {
@@ -169,7 +175,8 @@ impl Modulus {
         (2..=limit).contains(&size).then(|| {
             let bits = u128::BITS - (size - 1).leading_zeros();
             let (reciprocal, wide_reciprocal) = (((1 << 64) / size) as u64, ((1 << (bits + 62)) / size) as u64);
-            Self { max: (size - 1) as u64, bits, reciprocal, wide_reciprocal }
+            let fold = [(1 << 32) % size, (((1 << 32) % size) << 32) / size].map(|word| word as u32);
+            Self { max: (size - 1) as u64, bits, reciprocal, wide_reciprocal, fold }
         })
     }
 
@@ -187,6 +194,17 @@ impl Modulus {
     fn reduce64(&self, y: u64) -> u64 {
         let quotient = ((u128::from(y) * u128::from(self.reciprocal)) >> 64) as u64;
         self.trim(y - quotient * (self.max + 1))
+    }
+
+    /// For a size under 2^32. It multiplies only 32-bit numbers, as vector instructions do (Shoup's method).
+    #[inline(always)]
+    fn reduce_by_halves(&self, y: u64) -> u64 {
+        let times = |a: u64, b: u64| (a & 0xffff_ffff) * (b & 0xffff_ffff);
+        let (high, size, [fold, fold_quotient]) = (y >> 32, self.max + 1, self.fold.map(u64::from));
+        let from_high = times(high, fold) - times(times(high, fold_quotient) >> 32, size);
+        let from_low = (y & 0xffff_ffff) - times(times(y, self.reciprocal >> 32) >> 32, size);
+        let sum = from_high + from_low;
+        self.trim(sum.min(sum.wrapping_sub(2 * size)))
     }
 
     /// Barrett's reduction in two steps. The second quotient is at most two short.
@@ -223,6 +241,7 @@ mod tests {
             let modulus = Modulus::new(size).unwrap();
             for y in [0, size - 1, size, (1 << 96) - 1, (1 << 96) / size * size - 1, random.u128(..1 << 96)] {
                 assert_eq!(u128::from(modulus.reduce96(y)), y % size);
+                assert!(size >= 1 << 32 || modulus.reduce_by_halves(y as u64) == y as u64 % size as u64);
                 assert_eq!(modulus.reduce64(y as u64), y as u64 % size as u64);
             }
         }

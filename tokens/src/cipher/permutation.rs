@@ -55,7 +55,10 @@ impl Numbers {
     pub fn push(&mut self, domain: Domain<u128>, tweak: &[u8], value: u128) {
         self.values.push(value);
         self.settings.push((domain, self.tweaks.len()..self.tweaks.len() + tweak.len()));
-        self.tweaks.extend_from_slice(tweak);
+        // glibc's AVX-512 `memcpy` is slow on empty slices.
+        if !tweak.is_empty() {
+            self.tweaks.extend_from_slice(tweak);
+        }
     }
 }
 

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use cloakroom_keys::Key;
 
-use super::block::{Aes, Block, Messages, xor};
+use super::block::{Aes, Block, Messages, words, xor};
 
 pub const IV_BYTES: usize = 16;
 
@@ -63,16 +63,17 @@ impl Siv {
 
     /// The CMAC of each message, after its ending, if any, is mixed into its last 16 bytes.
     fn cmac<'a>(&self, inputs: impl Iterator<Item = (&'a [u8], Option<Block>)>) -> Vec<Block> {
-        let mut messages = Messages::default();
+        let mut messages = Messages::with_capacity(inputs.size_hint().0);
         for (text, ending) in inputs {
-            let message = messages.push(text.len().div_ceil(16).max(1));
-            message[..text.len()].copy_from_slice(text);
+            let (whole, rest) = text.as_chunks::<16>();
+            let padded = !rest.is_empty() || whole.is_empty();
+            let message = messages.push_blocks(whole, padded);
+            if padded {
+                message[16 * whole.len()..text.len()].copy_from_slice(rest);
+                message[text.len()] = 0x80;
+            }
             if let Some(ending) = ending {
                 mix_into(&mut message[text.len() - 16..], ending);
-            }
-            let padded = text.len() < message.len();
-            if padded {
-                message[text.len()] = 0x80;
             }
             let last = message.len() - 16;
             mix_into(&mut message[last..], self.subkeys[usize::from(padded)]);
@@ -83,18 +84,26 @@ impl Siv {
     }
 
     fn apply_keystream(&self, buffer: &mut [u8], slots: &[Slot]) {
-        let mut counters: Vec<Block> = Vec::with_capacity(buffer.len() / 16 + slots.len());
+        // Each slot's IV is a block that needs no counter, which makes room for its last, partial one.
+        let (mut counters, mut used) = (vec![[0; 16]; buffer.len() / 16], 0);
         for slot in slots {
-            let first = u128::from_be_bytes(block_at(buffer, slot.bytes.start)) & !(1 << 63 | 1 << 31);
-            counters.extend((0..slot.text().len().div_ceil(16)).map(|step| (first + step as u128).to_be_bytes()));
+            let [high, low] = words(&block_at(buffer, slot.bytes.start));
+            let (first, count) = (low.swap_bytes() & !(1 << 63 | 1 << 31), slot.text().len().div_ceil(16));
+            for (counter, step) in counters[used..used + count].iter_mut().zip(first..) {
+                counter[..8].copy_from_slice(&high.to_le_bytes());
+                counter[8..].copy_from_slice(&step.to_be_bytes());
+            }
+            used += count;
         }
-        self.ctr.encrypt(&mut counters);
-        let mut keystream = counters.into_iter();
+        self.ctr.encrypt(&mut counters[..used]);
+        let mut keystream = counters.iter();
         for slot in slots {
             let (whole, rest) = buffer[slot.text()].as_chunks_mut::<16>();
-            whole.iter_mut().zip(&mut keystream).for_each(|(block, pad)| *block = xor(*block, pad));
-            if !rest.is_empty() {
-                rest.iter_mut().zip(keystream.next().unwrap_or_default()).for_each(|(byte, pad)| *byte ^= pad);
+            for block in whole {
+                *block = xor(*block, *keystream.next().unwrap_or(&[0; 16]));
+            }
+            if let Some(pad) = (!rest.is_empty()).then(|| keystream.next()).flatten() {
+                rest.iter_mut().zip(pad).for_each(|(byte, pad)| *byte ^= pad);
             }
         }
     }

@@ -6,7 +6,8 @@ use std::sync::{Arc, Mutex, PoisonError};
 use cloakroom_keys::Key;
 
 use super::Direction;
-use super::block::{Aes, Block, Messages, xor};
+use super::block::{Aes, Block, Messages, words};
+use crate::vectors::vectorized;
 
 type Table = Arc<[u32]>;
 
@@ -96,27 +97,34 @@ impl SwapOrNot {
         let mut digests = self.tweaks.chain(&messages);
         self.tweaks.encrypt(&mut digests);
         for (digests, lanes) in digests.chunks(256).zip(distinct.chunks_mut(256)) {
-            self.rounds(direction, digests, lanes);
+            vectorized(
+                #[inline(always)]
+                || self.rounds(direction, digests, lanes),
+            );
         }
         order.into_iter().map(|place| distinct[place].1).collect()
     }
 
+    #[inline(always)]
     fn rounds(&self, direction: Direction, digests: &[Block], lanes: &mut [(u32, u32)]) {
         let mut blocks = vec![[0; 16]; lanes.len()];
         let mut partners = vec![0; lanes.len()];
         for step in 0..SWAP_ROUNDS {
             let round = if direction == Direction::Encrypt { step } else { SWAP_ROUNDS - 1 - step };
-            let fraction = u128::from(self.round_keys[round]);
-            for (((block, partner), &digest), &(size, value)) in
+            let (high, low) = (self.round_keys[round] >> 32, self.round_keys[round] & 0xffff_ffff);
+            for (((block, partner), digest), &(size, value)) in
                 blocks.iter_mut().zip(&mut partners).zip(digests).zip(&*lanes)
             {
-                let mirrored = ((fraction * u128::from(size)) >> 64) as u32 + size - value;
+                let key = (high * u64::from(size) + ((low * u64::from(size)) >> 32)) >> 32;
+                let mirrored = key as u32 + size - value;
                 *partner = mirrored.min(mirrored.wrapping_sub(size));
-                *block = xor(digest, ((round as u128) << 32 | u128::from(value.max(*partner))).to_le_bytes());
+                let ([first, second], out) = (words(digest), block.as_chunks_mut().0);
+                out[0] = (first ^ ((round as u64) << 32 | u64::from(value.max(*partner)))).to_le_bytes();
+                out[1] = second.to_le_bytes();
             }
             self.coins.encrypt(&mut blocks);
             for ((block, &partner), (_, value)) in blocks.iter().zip(&partners).zip(&mut *lanes) {
-                *value ^= (*value ^ partner) & u32::from(block[0] & 1).wrapping_neg();
+                *value ^= (*value ^ partner) & (words(block)[0] as u32 & 1).wrapping_neg();
             }
         }
     }

@@ -24,11 +24,11 @@ const STREET: &str = concat!(
     r"|[0-9]{1,4},? (?i-u:rue|avenue|boulevard|calle|place) [^ ]|(?:Rua|Calle|Via|Avenida|Av\.) [A-Z][^0-9]{2,40}[0-9]",
     r"|(?:tra(?:ß|ss)e|weg|platz|gasse|straat|gracht|gatan|veien|katu) [0-9]",
 );
-const TITLED_NAME: &str = r#"(?:Mr|Mrs|Ms|Miss|Dr)\.? [A-Z][a-z]+|(?i-u:(?:first|last|full).?name)"?: ?"?[A-Z]"#;
+const TITLED_NAME: &str = r#"(?:Mr|Mrs|Ms|Miss|Dr)\.? [A-Z][a-z]+|(?i-u:(?:first|last|full)[ _]?name)"?: ?"?[A-Z]"#;
 const BIRTH: &str = r"(?i-u:dob|born|date of birth)(?: on)?:? ?[0-9]{1,4}[./-][0-9]{1,2}[./-][0-9]{1,4}";
 const DOCUMENT: &str = r"(?i-u:passport|licen[cs]e)(?i-u: no\.?| number)?:? #?[A-Z]{0,2}[0-9]{6,}";
 /// An id after its label, in prose or in a cell of JSON.
-const LABELLED: &str = r#"(?i-u:ssn|social security(?: number)?|national.?id|tax.?id)["':=# ]{1,4}[0-9]{9}"#;
+const LABELLED: &str = r#"(?i-u:ssn|social security(?: number)?|national[ _]?id|tax[ _]?id)["':=# ]{1,4}[0-9]{9}"#;
 const POSITION: &str = r"-?[0-9]{1,2}\.[0-9]{4,}, ?-?[0-9]{1,3}\.[0-9]{4,}";
 
 const GIVEN_NAMES: &str = "aaron adam ahmed alan albert alex alexander alexandre ali alice amanda amy ana andrea andrew angela \

@@ -11,6 +11,7 @@ use super::classes::is_separator;
 use super::forms::{Form, SHORTEST_CARD};
 use crate::cipher::Direction;
 use crate::cipher::ff1::{Ff1, Widths};
+use crate::vectors::vectorized;
 
 /// Values are read and written this many bytes at a time, so the output needs as much room past its end.
 pub const WINDOW: usize = 32;
@@ -44,7 +45,7 @@ struct Layout {
     len: usize,
     runs: Vec<Run>,
     /// The place of a card's last digit, which is solved rather than enciphered.
-    check_at: usize,
+    check_at: Option<usize>,
     group: usize,
 }
 
@@ -62,10 +63,12 @@ struct Group {
     /// By Luhn remainder, or just one.
     prefix_choices: Vec<[u8; 16]>,
     lanes: usize,
-    prefixes: Box<[[u8; 16]; ROWS_AT_ONCE]>,
-    left: Box<[u64; ROWS_AT_ONCE]>,
-    right: Box<[u64; ROWS_AT_ONCE]>,
-    remainders: Box<[u8; ROWS_AT_ONCE]>,
+    /// A slot for each lane, and an empty one at either end.
+    slots: Vec<u8>,
+    /// For cards, each lane's last digit.
+    checks: Vec<u8>,
+    prefixes: Vec<[u8; 16]>,
+    halves: [Vec<u64>; 2],
 }
 
 /// Consecutive rows with one layout.
@@ -82,11 +85,17 @@ impl<'a> DigitRuns<'a> {
 
     /// Writes tokens into `out`, at their values' offsets less the first. Returns the rows that it leaves.
     pub fn apply(mut self, values: &StringArray, out: &mut [u8]) -> Vec<usize> {
+        vectorized(
+            #[inline(always)]
+            || self.apply_inlined(values, out),
+        )
+    }
+
+    #[inline(always)]
+    fn apply_inlined(&mut self, values: &StringArray, out: &mut [u8]) -> Vec<usize> {
         let offsets = values.value_offsets();
         let mut left_over = Vec::new();
         let (mut padded, mut stretches) = (Vec::new(), Vec::new());
-        let mut slots = vec![0; (values.len().min(ROWS_AT_ONCE) + 2) * WINDOW];
-        let mut checks = [0; ROWS_AT_ONCE];
         for first in (0..values.len()).step_by(ROWS_AT_ONCE) {
             let end = values.len().min(first + ROWS_AT_ONCE);
             let place = |row: usize| (offsets[row] - offsets[first]) as usize;
@@ -108,34 +117,31 @@ impl<'a> DigitRuns<'a> {
                 let alike = (row..end).take_while(|&row| place(row + 1) - place(row) == len && values.is_valid(row));
                 let group = &mut self.groups[self.layouts[layout].group];
                 let first_lane = group.lanes;
-                let taken = match self.luhn {
-                    true => self.layouts[layout].gather::<true>(&padded[place(row)..], alike, group),
-                    false => self.layouts[layout].gather::<false>(&padded[place(row)..], alike, group),
-                };
+                let taken = self.layouts[layout].gather(&padded[place(row)..], alike, group);
                 stretches.push(Stretch { rows: row..row + taken, layout, first_lane });
                 row += taken;
             }
 
             for group in self.groups.iter_mut().filter(|group| group.lanes > 0) {
-                let lanes = std::mem::take(&mut group.lanes);
-                let Group { widths, prefixes, left, right, .. } = group;
-                self.ff1.apply(self.direction, widths, &prefixes[..lanes], &mut left[..lanes], &mut right[..lanes]);
+                match (self.luhn, group.digits > 16) {
+                    (false, false) => group.permute::<false, false>(self.ff1, self.direction),
+                    (false, true) => group.permute::<false, true>(self.ff1, self.direction),
+                    (true, false) => group.permute::<true, false>(self.ff1, self.direction),
+                    (true, true) => group.permute::<true, true>(self.ff1, self.direction),
+                }
             }
             // In row order: each write runs past its value, and the next one covers that.
             for stretch in &stretches {
                 let layout = &self.layouts[stretch.layout];
                 let lanes = stretch.first_lane..stretch.first_lane + stretch.rows.len();
                 let out = &mut out[(offsets[stretch.rows.start] - offsets[0]) as usize..];
-                match self.luhn {
-                    true => layout.scatter::<true>(&self.groups[layout.group], lanes, (&mut slots, &mut checks), out),
-                    false => layout.scatter::<false>(&self.groups[layout.group], lanes, (&mut slots, &mut checks), out),
-                }
+                layout.scatter(&self.groups[layout.group], lanes, out);
             }
         }
         left_over
     }
 
-    #[inline]
+    #[inline(always)]
     fn layout_of(&mut self, from_value: &[u8], len: usize) -> Option<usize> {
         let window = load(from_value, 0);
         let common = self.layouts.iter().take(8).position(|layout| layout.len == len && layout.fits(window));
@@ -174,7 +180,7 @@ impl<'a> DigitRuns<'a> {
             runs[at].in_value[in_value / 8] |= 0x0f << (in_value % 8 * 8);
             runs[at].in_slot[in_slot / 8] |= 0x0f << (in_slot % 8 * 8);
         }
-        let (check_at, group) = (places.next().unwrap_or(0), self.group_for(digits)?);
+        let (check_at, group) = (places.next(), self.group_for(digits)?);
         self.known.insert(pattern, self.layouts.len());
         let (fixed, free) = (per_byte(0xf0, |_| 0xff), per_byte(0x0f, |_| 0));
         self.layouts.push(Layout { pattern, fixed, free, len, runs, check_at, group });
@@ -195,11 +201,11 @@ impl<'a> DigitRuns<'a> {
             digits,
             widths,
             lanes: 0,
-            prefixes: Box::new([prefix_choices[0]; ROWS_AT_ONCE]),
+            slots: vec![0; (ROWS_AT_ONCE + 2) * WINDOW],
+            checks: vec![0; ROWS_AT_ONCE],
+            prefixes: vec![prefix_choices[0]; ROWS_AT_ONCE],
             prefix_choices,
-            left: Box::new([0; ROWS_AT_ONCE]),
-            right: Box::new([0; ROWS_AT_ONCE]),
-            remainders: Box::new([0; ROWS_AT_ONCE]),
+            halves: [0, 1].map(|_| vec![0; ROWS_AT_ONCE]),
         });
         Some(self.groups.len() - 1)
     }
@@ -218,11 +224,11 @@ impl Layout {
 
     /// Adds rows to the group for as long as they have this layout, and returns how many. `bytes` starts
     /// one window before the first.
-    #[inline(never)]
-    fn gather<const LUHN: bool>(&self, bytes: &[u8], rows: impl Iterator<Item = usize>, group: &mut Group) -> usize {
-        let (first_lane, long) = (group.lanes, group.digits > 16);
+    #[inline(always)]
+    fn gather(&self, bytes: &[u8], rows: impl Iterator<Item = usize>, group: &mut Group) -> usize {
+        let slots = group.slots[WINDOW * (1 + group.lanes)..].as_chunks_mut::<WINDOW>().0;
         let mut taken = 0;
-        for _ in rows {
+        for ((_, slot), check) in rows.zip(slots).zip(&mut group.checks[group.lanes..]) {
             let around = &bytes[taken * self.len..][..3 * WINDOW];
             if !self.fits(load(around, WINDOW)) {
                 break;
@@ -231,59 +237,70 @@ impl Layout {
             for run in &self.runs {
                 words = blend(words, load(around, (2 * WINDOW - run.shift) % (2 * WINDOW)), &run.in_slot);
             }
-
-            let number = |high, low| if long { parse8(high) * 100_000_000 + parse8(low) } else { parse8(low) };
-            let lane = (first_lane + taken) % ROWS_AT_ONCE;
-            (group.left[lane], group.right[lane]) = (number(words[0], words[1]), number(words[2], words[3]));
-            if LUHN {
-                let remainder = (luhn_sum(words, group.digits) + u32::from(around[WINDOW + self.check_at] & 0x0f)) % 10;
-                (group.remainders[lane], group.prefixes[lane]) =
-                    (remainder as u8, group.prefix_choices[remainder as usize]);
-            }
+            store(words, slot);
+            *check = around[WINDOW + self.check_at.unwrap_or(0) % WINDOW] & 0x0f;
             taken += 1;
         }
         group.lanes += taken;
         taken
     }
 
-    /// Fills every slot before it reads any: a shifted read of a fresh write stalls the processor.
-    #[inline(never)]
-    fn scatter<const LUHN: bool>(
-        &self,
-        group: &Group,
-        lanes: Range<usize>,
-        (slots, checks): (&mut [u8], &mut [u8]),
-        out: &mut [u8],
-    ) {
-        let long = group.digits > 16;
-        let spell = |number: u64| {
-            if long { [spread8(number / 100_000_000), spread8(number % 100_000_000)] } else { [0, spread8(number)] }
-        };
-
-        let halves =
-            group.left[lanes.clone()].iter().zip(&group.right[lanes.clone()]).zip(&group.remainders[lanes.clone()]);
-        for ((slot, check), ((&left, &right), &remainder)) in
-            slots[WINDOW..].as_chunks_mut::<WINDOW>().0.iter_mut().zip(&mut *checks).zip(halves)
-        {
-            let ([a, b], [c, d]) = (spell(left), spell(right));
-            store([a, b, c, d], slot);
-            if LUHN {
-                *check = ((300 + u32::from(remainder) - luhn_sum([a, b, c, d], group.digits)) % 10) as u8;
-            }
-        }
-        for (at, check) in checks[..lanes.len()].iter().enumerate() {
-            let around = &slots[at * WINDOW..][..3 * WINDOW];
+    #[inline(always)]
+    fn scatter(&self, group: &Group, lanes: Range<usize>, out: &mut [u8]) {
+        for (at, lane) in lanes.enumerate() {
+            let around = &group.slots[lane * WINDOW..][..3 * WINDOW];
             let mut token = self.pattern;
             for run in &self.runs {
                 token = blend(token, load(around, run.shift % (2 * WINDOW)), &run.in_value);
             }
             let out = &mut out[at * self.len..][..WINDOW];
             store(token, out);
-            if LUHN {
-                out[self.check_at % WINDOW] = b'0' + check;
+            if let Some(check_at) = self.check_at {
+                out[check_at % WINDOW] = b'0' + group.checks[lane];
             }
         }
     }
+}
+
+impl Group {
+    /// Replaces the digits in the slots, and empties the group. Halves are `LONG` if they have over 8 digits.
+    /// Each loop does one simple thing to every lane, so that it vectorizes.
+    #[inline(always)]
+    fn permute<const LUHN: bool, const LONG: bool>(&mut self, ff1: &Ff1, direction: Direction) {
+        let (lanes, digits) = (std::mem::take(&mut self.lanes), self.digits);
+        let slots = &mut self.slots[WINDOW..].as_chunks_mut::<WINDOW>().0[..lanes];
+        let [left, right] = self.halves.each_mut().map(|half| &mut half[..lanes]);
+        for (((slot, check), left), right) in slots.iter().zip(&mut self.checks).zip(&mut *left).zip(&mut *right) {
+            let words @ [a, b, c, d] = load(slot, 0);
+            *left = parse8(b) + if LONG { parse8(a) * 100_000_000 } else { 0 };
+            *right = parse8(d) + if LONG { parse8(c) * 100_000_000 } else { 0 };
+            if LUHN {
+                *check = last_digit(luhn_sum::<LONG>(words, digits) + u64::from(*check));
+            }
+        }
+        if LUHN {
+            for (prefix, &remainder) in self.prefixes.iter_mut().zip(&self.checks[..lanes]) {
+                *prefix = self.prefix_choices[usize::from(remainder)];
+            }
+        }
+        ff1.apply(direction, &self.widths, &self.prefixes[..lanes], left, right);
+        for (((slot, check), &left), &right) in slots.iter_mut().zip(&mut self.checks).zip(&*left).zip(&*right) {
+            let words = match LONG {
+                true => [left / 100_000_000, left % 100_000_000, right / 100_000_000, right % 100_000_000],
+                false => [0, left, 0, right],
+            };
+            let words = [spread8(words[0]), spread8(words[1]), spread8(words[2]), spread8(words[3])];
+            store(words, slot);
+            if LUHN {
+                *check = last_digit(300 + u64::from(*check) - luhn_sum::<LONG>(words, digits));
+            }
+        }
+    }
+}
+
+#[inline(always)]
+fn last_digit(number: u64) -> u8 {
+    (number as u16 % 10) as u8
 }
 
 #[inline(always)]
@@ -323,15 +340,13 @@ fn spread8(number: u64) -> u64 {
 
 /// The Luhn sum of a slot, where a check digit follows.
 #[inline(always)]
-fn luhn_sum(words: Window, digits: usize) -> u32 {
+fn luhn_sum<const LONG: bool>(words: Window, digits: usize) -> u64 {
     const FROM_LAST: u64 = 0xff00_ff00_ff00_ff00;
     let weigh = |word: u64, doubled: u64| {
         let extra = word & doubled;
         word + extra - 9 * (((extra + 3 * ONES) >> 3) & ONES)
     };
     let left = if digits.div_ceil(2).is_multiple_of(2) { FROM_LAST } else { !FROM_LAST };
-    let sum = |left_word, right_word| {
-        ((weigh(left_word, left) + weigh(right_word, FROM_LAST)).wrapping_mul(ONES) >> 56) as u32
-    };
-    sum(words[1], words[3]) + if digits > 16 { sum(words[0], words[2]) } else { 0 }
+    let sum = |left_word, right_word| (weigh(left_word, left) + weigh(right_word, FROM_LAST)).wrapping_mul(ONES) >> 56;
+    sum(words[1], words[3]) + if LONG { sum(words[0], words[2]) } else { 0 }
 }

@@ -67,9 +67,15 @@ impl Family {
         form.unwrap_or(Form::Any)
     }
 
-    /// Whether enciphering can carry a value out of its form, so that it must be enciphered again.
-    pub fn can_stray(self, form: Form) -> bool {
-        self == Self::Uuid || matches!(form, Form::OddIban { .. })
+    /// Whether the enciphered `cells` may have left their form, so that they must be read again to tell.
+    pub fn can_stray(self, form: Form, cells: &[Cell]) -> bool {
+        match form {
+            Form::Uuid { letters: UPPER | LOWER, standard } => {
+                !cells.iter().fold(false, |has_letter, cell| has_letter | (cell.numeral > 9))
+                    || (!standard && is_standard(cells))
+            }
+            _ => self == Self::Uuid || matches!(form, Form::OddIban { .. }),
+        }
     }
 }
 
@@ -137,16 +143,17 @@ fn uuid(cells: &mut [Cell]) -> Option<Form> {
     if cells.len() != 32 {
         return None;
     }
-    let letters = cells.iter().fold(DIGIT, |letters, cell| letters.max(cell.class));
-    let is_hex = |cell: &Cell| (cell.class == DIGIT) | ((cell.class == letters) & (cell.numeral < 6));
-    if letters > LOWER || !cells.iter().all(is_hex) {
+    // Digits and letters come in no order, so a branch on each would be a coin toss.
+    let note = |(classes, past_f): (u8, u32), cell: &Cell| (classes | cell.class.min(3), past_f | (base36(cell) >> 4));
+    let (letters, past_f) = cells.iter().fold((DIGIT, 0), note);
+    if letters > LOWER || past_f > 0 {
         return None;
     }
     let case = usize::from(letters == UPPER);
     if letters != DIGIT {
         cells.iter_mut().for_each(|cell| (cell.numeral, cell.class) = (base36(cell), HEX[case]));
     }
-    let standard = (1..=8).contains(&cells[UUID_VERSION].numeral) && (8..=11).contains(&cells[UUID_VARIANT].numeral);
+    let standard = is_standard(cells);
     if standard {
         cells[UUID_VERSION].role = Role::Kept;
         cells[UUID_VARIANT].class = if letters == DIGIT { DECIMAL_VARIANT } else { VARIANT[case] };
@@ -155,8 +162,12 @@ fn uuid(cells: &mut [Cell]) -> Option<Form> {
     Some(Form::Uuid { letters, standard })
 }
 
+fn is_standard(uuid: &[Cell]) -> bool {
+    (1..=8).contains(&uuid[UUID_VERSION].numeral) && (8..=11).contains(&uuid[UUID_VARIANT].numeral)
+}
+
 fn base36(cell: &Cell) -> u32 {
-    cell.numeral + 10 * u32::from(cell.class != DIGIT)
+    cell.numeral + std::hint::select_unpredictable(cell.class == DIGIT, 0, 10)
 }
 
 fn cells_remainder(cells: &[Cell]) -> u8 {

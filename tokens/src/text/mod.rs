@@ -1,5 +1,6 @@
 //! The schemes whose tokens are text.
 
+mod base32;
 mod classes;
 mod digit_runs;
 mod forms;

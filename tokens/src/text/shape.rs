@@ -102,11 +102,11 @@ impl Shape {
             pending.retain(|value| {
                 let (cells, token) = (&mut cells[value.cells.clone()], &mut out[value.bytes.clone()]);
                 value.form.solve(cells);
-                for cell in cells {
+                for cell in &*cells {
                     self.classes.letter(cell.class, cell.numeral).encode_utf8(&mut token[cell.offset as usize..]);
                 }
                 reread.clear();
-                self.options.family.can_stray(value.form)
+                self.options.family.can_stray(value.form, cells)
                     && self.read(str::from_utf8(token).unwrap_or_default(), &mut reread) != value.form
             });
         }
