@@ -94,7 +94,7 @@ impl InputFile for AvroFile {
     }
 
     fn read(&self, split: &Split, selection: &Selection) -> Result<Batches> {
-        let blocks = Cursor::new(self.source.read(split.bytes.clone())?);
+        let blocks = SourceReader::new(&self.source, split.bytes.clone(), 4 << 20);
         let mut builder = ReaderBuilder::new()
             .with_batch_size(batch_rows(split.rows.unwrap_or(1), split.bytes.end - split.bytes.start));
         if selection.columns.len() < self.schema.fields().len() {

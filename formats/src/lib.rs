@@ -20,7 +20,7 @@ pub use encryption::{DataKey, ForeignKeys, Spool, own_keyring};
 pub use error::{Error, Result, scrub};
 pub use input::{BATCH_ROWS, Batches, ColumnStats, InputFile, InputFormat, ReadOptions, Selection, Split, read_split};
 pub use output::{Codec, OutputFormat, Part, Parts, Sink, WriteSpec, write_file};
-pub use parallel::{in_order, workers};
+pub use parallel::{Pace, in_order};
 pub use pending::{PendingFile, sync_folder};
 pub use registry::{Formats, Identified};
 pub use source::{LocalFile, MemoryFile, Source};

@@ -7,7 +7,7 @@ use arrow::array::RecordBatch;
 use arrow::datatypes::{DataType, Field, FieldRef, Schema, SchemaRef};
 
 use crate::encryption::Envelope;
-use crate::{DataKey, Error, Result, conform, in_order};
+use crate::{DataKey, Error, Pace, Result, conform, in_order};
 
 /// A file format that can be written.
 pub trait OutputFormat: Send + Sync {
@@ -149,7 +149,9 @@ impl Parts<'_> {
             let batches = part()?.into_iter().map(|batch| conform(&batch, &schema)).collect::<Result<_>>()?;
             Ok([encode(number, batches)])
         };
-        std::thread::scope(|scope| in_order(scope, parts.enumerate(), 1, work).try_for_each(|encoded| append(encoded?)))
+        std::thread::scope(|scope| {
+            in_order(scope, parts.enumerate(), Pace::default(), work).try_for_each(|encoded| append(encoded?))
+        })
     }
 }
 

@@ -8,26 +8,34 @@ use crate::error::without_panic;
 /// More threads than this would outrun a disk, and each holds a part in memory.
 const MOST_WORKERS: usize = 8;
 
-pub fn workers() -> usize {
-    std::thread::available_parallelism().map_or(1, usize::from).min(MOST_WORKERS)
+/// How much work `in_order` has open at once, which bounds its memory.
+#[derive(Clone, Copy)]
+pub struct Pace {
+    pub threads: usize,
+    /// The outputs by which a job can run ahead of the reader.
+    pub ahead: usize,
 }
 
-/// Runs jobs on several threads and yields their outputs in the jobs' order. A job can run `ahead` outputs
-/// ahead of the reader, and only a few jobs are open at once, which bounds memory. Dropping the iterator
-/// stops the work.
+impl Default for Pace {
+    fn default() -> Self {
+        Self { threads: std::thread::available_parallelism().map_or(1, usize::from).min(MOST_WORKERS), ahead: 1 }
+    }
+}
+
+/// Runs jobs on several threads and yields their outputs in the jobs' order. Dropping the iterator stops the work.
 pub fn in_order<'scope, Job, Outputs, T>(
     scope: &'scope Scope<'scope, '_>,
     jobs: impl Iterator<Item = Job> + Send + 'scope,
-    ahead: usize,
+    Pace { threads, ahead }: Pace,
     work: impl Fn(Job) -> Result<Outputs> + Send + Sync + 'scope,
 ) -> impl Iterator<Item = Result<T>> + Send + 'scope
 where
     Outputs: IntoIterator<Item = Result<T>>,
     T: Send + 'scope,
 {
-    let (queue, queued) = sync_channel::<Receiver<Result<T>>>(workers());
+    let (queue, queued) = sync_channel::<Receiver<Result<T>>>(threads);
     let shared = Arc::new((Mutex::new((jobs.fuse(), queue)), work));
-    for _ in 0..workers() {
+    for _ in 0..threads {
         let shared = Arc::clone(&shared);
         scope.spawn(move || {
             let (intake, work) = &*shared;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use arrow::array::{Array, ArrayRef, AsArray, BinaryBuilder, StringArray};
 use arrow::compute::cast;
 use arrow::datatypes::DataType;
-use cloakroom_formats::in_order;
+use cloakroom_formats::{Pace, in_order};
 use cloakroom_tokens::Error::Unfit;
 
 use crate::{Converter, Error, Result};
@@ -37,7 +37,9 @@ pub fn convert(converter: &Converter) -> Result<()> {
         Ok([Ok(converted?)])
     };
     let mut out = io::stdout().lock();
-    std::thread::scope(|scope| in_order(scope, chunks, 1, work).try_for_each(|lines| Ok(out.write_all(&lines?)?)))
+    std::thread::scope(|scope| {
+        in_order(scope, chunks, Pace::default(), work).try_for_each(|lines| Ok(out.write_all(&lines?)?))
+    })
 }
 
 /// The whole lines that have arrived, each with its ending. It waits for no more than one.

@@ -3,7 +3,7 @@ use std::sync::Arc;
 
 use arrow::array::{ArrayRef, RecordBatch, RecordBatchOptions, StringArray, UInt32Array};
 use arrow::datatypes::{DataType, Field, FieldRef, Schema, SchemaRef};
-use cloakroom_formats::{self as formats, ColumnStats, InputFile, Selection, Split, conform, read_split};
+use cloakroom_formats::{self as formats, ColumnStats, InputFile, Pace, Selection, Split, conform, read_split};
 use cloakroom_tokens::{cast_exactly, is_text, leaves, plain_type};
 
 use super::{Descriptor, Located, Partition};
@@ -212,6 +212,13 @@ impl Dataset {
     /// Each split, after the place of its file.
     pub fn splits(&self) -> impl Iterator<Item = (usize, &Split)> + Clone {
         self.files.iter().enumerate().flat_map(|(at, file)| file.file.splits().iter().map(move |split| (at, split)))
+    }
+
+    /// For reading the splits in order. A reader can finish a usual split while an earlier one is being used.
+    /// In a huge one it would only wait, holding the whole stripe or block in memory, so those get one reader.
+    pub fn pace(&self) -> Pace {
+        let is_huge = self.splits().any(|(_, split)| split.bytes.end.saturating_sub(split.bytes.start) > 40 << 20);
+        Pace { threads: if is_huge { 1 } else { Pace::default().threads }, ahead: 16 }
     }
 
     pub fn file_ids(&self) -> Option<BTreeMap<String, String>> {

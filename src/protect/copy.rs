@@ -14,8 +14,6 @@ use crate::{Error, Result};
 
 const PART_ROWS: usize = 128 << 10;
 const PART_BYTES: usize = 16 << 20;
-/// Enough for a reader to finish a split of a text or Avro file while an earlier split is still being used.
-const BATCHES_AHEAD: usize = 16;
 
 pub type Transform<'a> = &'a (dyn Fn(&RecordBatch) -> cloakroom_tokens::Result<RecordBatch> + Sync);
 
@@ -62,7 +60,7 @@ impl<'a> Copy<'a> {
         };
         let rows = AtomicU64::new(0);
         std::thread::scope(|scope| {
-            let mut batches = number_rows(in_order(scope, splits, BATCHES_AHEAD, read));
+            let mut batches = number_rows(in_order(scope, splits, self.dataset.pace(), read));
             let parts = std::iter::from_fn(|| {
                 let part = next_part(&mut batches).transpose()?;
                 rows.fetch_add(

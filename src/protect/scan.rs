@@ -151,7 +151,7 @@ pub fn examine(dataset: &Dataset, wanted: impl Fn(&Leaf) -> bool) -> Result<Vec<
     let mut samples: Vec<Sample> =
         picked.iter().map(|leaf| Sample::new(leaf.path.clone(), leaf.field.data_type())).collect();
     std::thread::scope(|scope| -> Result<()> {
-        for batch in in_order(scope, splits, 4, read) {
+        for batch in in_order(scope, splits, dataset.pace(), read) {
             let batch = batch?;
             let mut columns = batch.schema_ref().fields().iter().zip(batch.columns()).peekable();
             for sample in &mut samples {

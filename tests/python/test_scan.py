@@ -136,3 +136,11 @@ def test_protect_scans_by_default_and_can_be_overruled(cr):
     assert (ssn != "123-45-6789", email) == (True, "a@example.org")
     cr.write("a.csv", source.read_text().replace(",\n", ",b@example.org\n"))
     assert "now looks sensitive" in cr.fails("protect", source, "--table", "t", "--append")
+
+
+def test_a_protected_file_is_refused_and_other_files_in_a_folder_are_named(cr):
+    cr("protect", cr.write("mixed/a.csv", "ssn\n123-45-6789\n"), "--out", "mixed/safe.parquet")
+    assert "already protected" in cr.fails("scan", "mixed/safe.parquet")
+    done = cr("scan", "mixed")
+    assert "not scanned: mixed/safe.parquet" in done.stderr
+    assert tomllib.loads(done.stdout.decode())["a.csv"] == {"ssn": "ssn"}

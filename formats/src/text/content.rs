@@ -3,11 +3,10 @@
 use std::io::{self, BufRead, Write};
 use std::sync::Arc;
 
-use bytes::Bytes;
 use encoding_rs::{DecoderResult, Encoding};
 
 use crate::source::SourceReader;
-use crate::{Error, ReadOptions, RejectedRow, Rejects, Result, Source, Split, in_order};
+use crate::{Error, Pace, ReadOptions, RejectedRow, Rejects, Result, Source, Split, in_order};
 
 const LONGEST_ROW: u64 = 64 << 20;
 const BOM: &[u8] = b"\xef\xbb\xbf";
@@ -175,18 +174,12 @@ pub fn survey<T: Send>(
         Ok([seen.map(|seen| (at, seen)).map_err(|error| error.in_file(files[at].source.name()))])
     };
     std::thread::scope(|scope| {
-        in_order(scope, all.into_iter().step_by(step), 1, work)
+        in_order(scope, all.into_iter().step_by(step), Pace::default(), work)
             .try_for_each(|seen| seen.map(|(at, seen)| gather(at, seen)))
     })
 }
 
 /// Small input is cheaper to survey whole than to read twice after a wrong guess.
-pub fn is_small(files: &[&Arc<Content>]) -> bool {
+fn is_small(files: &[&Arc<Content>]) -> bool {
     files.iter().map(|file| file.source.size()).sum::<u64>() <= 4 << 20
-}
-
-pub fn head(source: &dyn Source, start: u64) -> Result<(Bytes, bool)> {
-    let bytes = source.read_some(start, 1 << 20)?;
-    let complete = start + bytes.len() as u64 == source.size();
-    Ok((bytes, complete))
 }

@@ -14,6 +14,9 @@ use crate::*;
 /// Cells in a batch. Few enough that their text is still in the cache when each column is built.
 const BATCH_CELLS: usize = 1 << 16;
 
+/// The header must be within this much of the start.
+const HEAD_BYTES: u64 = 1 << 20;
+
 pub struct Csv {
     /// The delimiter to write, and to prefer when reading.
     pub(super) delimiter: u8,
@@ -26,20 +29,19 @@ impl Csv {
 
     fn layout(&self, source: &Arc<dyn Source>, file_number: usize, options: &ReadOptions) -> Result<Layout> {
         let (source, start) = content::decode(source, options)?;
-        let (head, complete) = content::head(&*source, start)?;
         let dialect = match &options.written_from {
             Some(schema) => {
                 let marks = Marks { delimiter: self.delimiter, newline: b'\n', quote: b'"' };
-                let header = marks.record(&head, 0, &mut Vec::new()).bytes;
+                let mut header = Vec::new();
+                CsvWriter { delimiter: self.delimiter, for_people: false }.header(schema, &mut header);
                 let names = schema.fields().iter().map(|field| field.name().clone()).collect();
-                Dialect {
-                    marks,
-                    names,
-                    body: (header.end as u64, 1 + content::count(b'\n', &head[header])),
-                    quotes_everything: false,
-                }
+                let body = (header.len() as u64 - start, 1 + content::count(b'\n', &header));
+                Dialect { marks, names, body, quotes_everything: false }
             }
-            None => Dialect::detect(&head, complete, self.delimiter, &options.text)?,
+            None => {
+                let head = source.read_some(start, HEAD_BYTES)?;
+                Dialect::detect(&head, start + head.len() as u64 == source.size(), self.delimiter, &options.text)?
+            }
         };
         let (marks, body) = (dialect.marks, (start + dialect.body.0, dialect.body.1));
         let content =
