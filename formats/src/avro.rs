@@ -169,7 +169,8 @@ impl OutputFormat for Avro {
 }
 
 fn has_text_keys(entry: &Field) -> bool {
-    matches!(entry.data_type(), DataType::Struct(pair) if pair.first().is_some_and(|key| simplest_signed(key.data_type()) == DataType::Utf8))
+    let DataType::Struct(pair) = entry.data_type() else { return false };
+    pair.first().is_some_and(|key| simplest_signed(key.data_type()) == DataType::Utf8)
 }
 
 /// The library puts `_` for each character that Avro's names cannot have, which can make two names one.

@@ -82,7 +82,8 @@ impl Home {
             true => FileRootKey::open(path)?,
             false if is_new => FileRootKey::create(path)?,
             false => refuse!(
-                "the root key {key} is missing, and nothing in {folder} opens without it; restore it, or set CLOAKROOM_ROOT_KEY to where it is"
+                "the root key {key} is missing, and nothing in {folder} opens without it; restore it, or set \
+                 CLOAKROOM_ROOT_KEY to where it is"
             ),
         };
         if is_new {
@@ -103,7 +104,8 @@ impl Home {
         match creation {
             Creation::SharingRootKey => Ok(()),
             _ if self.root_key.exists() => refuse!(
-                "there is a root key at {key}, but no keyring in {folder}. Set CLOAKROOM_HOME to the home that goes with the key. \
+                "there is a root key at {key}, but no keyring in {folder}. Set CLOAKROOM_HOME to the home that goes \
+                 with the key. \
                  To start a second home under this key, with other tokens, run `cloakroom init --share-root-key`"
             ),
             Creation::Never => {

@@ -23,7 +23,8 @@ const STACK_BYTES: usize = 256 << 20;
 /// Prints a note. A closed standard error is no reason to stop.
 macro_rules! note {
     ($($message:tt)*) => {{
-        let _ = std::io::Write::write_all(&mut std::io::stderr(), ($crate::cli::render::printable(&format!($($message)*), true) + "\n").as_bytes());
+        let line = $crate::cli::render::printable(&format!($($message)*), true) + "\n";
+        let _ = std::io::Write::write_all(&mut std::io::stderr(), line.as_bytes());
     }};
 }
 use note;
@@ -110,7 +111,8 @@ async fn open(creation: Creation, formats: Formats) -> Result<Gateway> {
     if gateway.is_new() {
         let Home { folder, root_key } = gateway.home();
         note!(
-            "Made a new home in {}.\nIts root key is {}. Back up both, and keep them apart: nothing opens without the two.",
+            "Made a new home in {}.\nIts root key is {}. Back up both, and keep them apart: nothing opens without the \
+             two.",
             folder.display(),
             root_key.display()
         );

@@ -89,7 +89,8 @@ pub async fn unprotect(context: Context<'_>, input: &Input, output: &Output, _: 
         if !dataset.is_protected {
             let sidecar = cloakroom_formats::Formats::SIDECAR;
             let cause = format!(
-                "it has no descriptor, so it is not a protected file; an unencrypted text file needs its {sidecar} file beside it"
+                "it has no descriptor, so it is not a protected file; an unencrypted text file needs its {sidecar} \
+                 file beside it"
             );
             return Err(Error::Invalid(cause).at(&dataset.files[0].name));
         }

@@ -105,7 +105,8 @@ fn resolve_for_append(state: &State, dataset: &Dataset, rules: &Rules, table: &T
     {
         let column = sample.path.join(".");
         refuse!(
-            "{column:?} was empty when the table was made and is not protected, but now looks sensitive ({}). Load the table anew with a rule for it, or give --column \"{column}=clear\"",
+            "{column:?} was empty when the table was made and is not protected, but now looks sensitive ({}). Load \
+             the table anew with a rule for it, or give --column \"{column}=clear\"",
             found.kind
         );
     }

@@ -5,7 +5,8 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use arrow::datatypes::{DataType, Field, Schema};
-use cloakroom_formats::was_inferred;
+use cloakroom_formats::{is_declared, was_inferred};
+use cloakroom_tokens::detect::Sample;
 use cloakroom_tokens::{Leaf, Scheme, leaves};
 
 use super::{rules_file, scan};
@@ -59,7 +60,7 @@ impl Rules {
         let schema = &dataset.layout.schema;
         let paths = Paths::of(schema);
         let mut layers = vec![choose(&paths, &self.columns, "named")?];
-        let mut blank = Vec::new();
+        let (mut blank, mut untyped) = (Vec::new(), Vec::new());
         if let Some(file) = &self.file {
             let at = |error: Error| error.at(file.display().to_string());
             let rules_file::Section { listed, unseen } = rules_file::read(file, dataset).map_err(at)?;
@@ -72,6 +73,15 @@ impl Rules {
             let unjudged =
                 found.as_slice().iter().filter(|(sample, finding)| sample.values.is_empty() && finding.is_none());
             blank = unjudged.map(|(sample, _)| sample.path.clone()).collect();
+            let is_declared =
+                |sample: &Sample| schema.column_with_name(&sample.path[0]).is_some_and(|(_, field)| is_declared(field));
+            let numbers = found.as_slice().iter().filter(|(sample, finding)| {
+                dataset.files[0].file.guessed_header()
+                    && finding.is_none()
+                    && sample.is_mostly_numbers()
+                    && !is_declared(sample)
+            });
+            untyped = numbers.map(|(sample, _)| sample.path.join(".")).collect();
             let found = found.filter_map(|(sample, finding)| {
                 finding.map(|found| {
                     (sample.path, (found.protection.to_owned(), format!("{}: {}", found.kind, found.reason)))
@@ -88,6 +98,12 @@ impl Rules {
                 .map_err(|error| error.at(format!("column {:?}", leaf.name())))?;
             resolved.decisions.push(Decision { column: leaf.name(), treatment, reason: reason.clone() });
         }
+        let reason = "stays text, and sorts as text: not all its numbers are spelled alike; see --type and --null";
+        resolved.decisions.extend(untyped.into_iter().map(|column| Decision {
+            column,
+            treatment: CLEAR.into(),
+            reason: reason.into(),
+        }));
         resolved.settle_schema()?;
         Ok(resolved)
     }

@@ -142,7 +142,8 @@ impl Policy {
             Error::Denied(_) => error,
             _ if self.is_operator => error.at(format!("the table {}", self.table.name)),
             _ => Error::Invalid(format!(
-                "the table {} cannot be read: a file is missing or damaged, or does not fit the table. The operator gets the details from the same query",
+                "the table {} cannot be read: a file is missing or damaged, or does not fit the table. The operator \
+                 gets the details from the same query",
                 self.table.name
             )),
         }

@@ -83,7 +83,11 @@ pub fn while_running(error: &DataFusionError, reveals: bool) -> Error {
     };
     let root = error.find_root();
     ours(error).or_else(|| kind(root).map(Error::Sql)).unwrap_or_else(|| match reveals {
-        true => Error::Sql("a function or an operator failed on a value. The details are withheld, since they could hold a revealed value".into()),
+        true => Error::Sql(
+            "a function or an operator failed on a value. The details are withheld, since they could \
+            hold a revealed value"
+                .into(),
+        ),
         false => Error::Sql(scrub(&root.message())),
     })
 }

@@ -28,7 +28,10 @@ pub fn can_prune(filter: &Expr, outputs: &[Output]) -> bool {
             && matches!(output.supply, Supply::Stored { .. })
             && !output.field.data_type().is_floating()
     };
-    let is_column = |expr: &Expr| matches!(expr, Expr::Column(column) if outputs.iter().any(|output| *output.field.name() == column.name && is_open(output)));
+    let is_column = |expr: &Expr| {
+        expr.try_as_col()
+            .is_some_and(|column| outputs.iter().any(|output| *output.field.name() == column.name && is_open(output)))
+    };
     let is_literal = |expr: &Expr| matches!(expr, Expr::Literal(..));
     match filter {
         Expr::BinaryExpr(BinaryExpr { left, op: Operator::And | Operator::Or, right }) => {

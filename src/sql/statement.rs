@@ -55,6 +55,10 @@ impl Statement {
     }
 }
 
+fn is_any_of(token: &Token, keywords: &[Keyword]) -> bool {
+    matches!(token, Token::Word(word) if keywords.contains(&word.keyword))
+}
+
 fn is_space(token: &TokenWithSpan) -> bool {
     matches!(token.token, Token::Whitespace(_))
 }
@@ -107,7 +111,7 @@ fn syntax_error(error: ParserError) -> Error {
 }
 
 fn parse(tokens: &[TokenWithSpan]) -> Result<Kind> {
-    let is_table = |token: &&TokenWithSpan| matches!(&token.token, Token::Word(word) if matches!(word.keyword, Keyword::SELECT | Keyword::JOIN));
+    let is_table = |token: &&TokenWithSpan| is_any_of(&token.token, &[Keyword::SELECT, Keyword::JOIN]);
     if tokens.iter().filter(|token| !is_space(token)).count() > LONGEST_STATEMENT
         || tokens.iter().filter(is_table).count() > MOST_TABLES
     {
@@ -119,7 +123,7 @@ fn parse(tokens: &[TokenWithSpan]) -> Result<Kind> {
         verbose: parser.parse_keyword(Keyword::VERBOSE),
     });
     let first = parser.peek_token().token;
-    let starts_query = matches!(&first, Token::Word(word) if matches!(word.keyword, Keyword::SELECT | Keyword::WITH | Keyword::VALUES | Keyword::FROM));
+    let starts_query = is_any_of(&first, &[Keyword::SELECT, Keyword::WITH, Keyword::VALUES, Keyword::FROM]);
     if starts_query || first == Token::LParen {
         let tokens = tokens[parser.index()..].to_vec();
         parse_query(tokens.clone())?;
@@ -129,7 +133,8 @@ fn parse(tokens: &[TokenWithSpan]) -> Result<Kind> {
     if !known {
         let line = parser.peek_token().span.start.line;
         return Err(Error::Sql(format!(
-            "the statement on line {line} is not allowed. Cloakroom runs SELECT, EXPLAIN, DESCRIBE, SHOW, GRANT, DENY and REVOKE, \
+            "the statement on line {line} is not allowed. Cloakroom runs SELECT, EXPLAIN, DESCRIBE, SHOW, GRANT, DENY \
+             and REVOKE, \
              and CREATE, ALTER and DROP for users, roles and elements; load tables with `cloakroom protect`"
         )));
     }

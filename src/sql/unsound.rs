@@ -74,7 +74,8 @@ fn mend_using(select: &mut Select, order: Option<&OrderBy>) -> Checked {
                 refuse_if(keeps_right || has_star, "this NATURAL outer join is not supported; use USING or ON")?
             }
             JoinConstraint::Using(keys) if keeps_right => {
-                let is_key = |expr: &Expr| matches!(expr, Expr::Identifier(name) if keys.iter().any(|key| last_name(key).is_some_and(|key| key.value == name.value)));
+                let names_key = |name: &Ident| keys.iter().filter_map(last_name).any(|key| key.value == name.value);
+                let is_key = |expr: &Expr| matches!(expr, Expr::Identifier(name) if names_key(name));
                 refuse_if(has_star, ADVICE)?;
                 visit_expressions(&*select, |expr| refuse_if(is_key(expr), ADVICE))?;
                 order.iter().try_for_each(|order| visit_expressions(*order, |expr| refuse_if(is_key(expr), ADVICE)))?;

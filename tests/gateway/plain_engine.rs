@@ -26,7 +26,8 @@ const QUERIES: &[&str] = &[
     "SELECT DISTINCT ON (region) region, name FROM people ORDER BY region, born, id",
     "SELECT CASE name WHEN 'N1' THEN ssn ELSE coalesce(note, upper(name)) END, born + INTERVAL '1 day' FROM people",
     "SELECT unnest(string_to_array(ssn, '-')), named_struct('a', age)['a'] FROM people WHERE id < 9",
-    "SELECT note, array_agg(id ORDER BY id), string_agg(name, '' ORDER BY id) FILTER (WHERE age > 50) FROM people GROUP BY 1",
+    "SELECT note, array_agg(id ORDER BY id), string_agg(name, '' ORDER BY id) FILTER (WHERE age > 50) FROM people \
+     GROUP BY 1",
     "WITH RECURSIVE r AS (SELECT id, age FROM people WHERE id = 1 UNION ALL SELECT p.id, p.age + r.age FROM r JOIN people p ON p.id = r.id + 40) SELECT * FROM r",
     "SELECT p.id, x.n FROM people p, LATERAL (SELECT count(*) n FROM people q WHERE q.name = p.name) x",
     "SELECT id FROM people, generate_series(1, 3) WHERE id = value AND born < current_date",

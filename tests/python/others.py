@@ -46,7 +46,7 @@ def read_avro(path):
     with open(path, "rb") as file:
         header = fastavro.schemaless_reader(file, fastavro.read.HEADER_SCHEMA, None)
         # fastavro takes all metadata for text, which one public file's is not.
-        header["meta"] = {key: value for key, value in header["meta"].items() if key.startswith("avro.")}
+        header["meta"] = {key: value for key, value in header["meta"].items() if key in ["avro.schema", "avro.codec"]}
         rewritten = io.BytesIO()
         fastavro.schemaless_writer(rewritten, fastavro.read.HEADER_SCHEMA, header)
         return list(fastavro.reader(io.BytesIO(rewritten.getvalue() + file.read())))

@@ -27,6 +27,8 @@ FALSE_ALARMS = {
     "synthea/payers.csv": "Id NAME ADDRESS ZIP PHONE",
     "synthea/providers.csv": "ORGANIZATION",
 }
+# Row numbers of employees, which no name ties together. They are missed, and count against recall.
+MISSED = {"chinook/customer.csv": "SupportRepId", "chinook/employee.csv": "EmployeeId ReportsTo"}
 # What values alone must show, when the headers are c1, c2, ...
 BY_VALUES = {
     "synthea/patients.csv": "Id SSN DRIVERS PASSPORT ADDRESS LAT LON",
@@ -50,6 +52,7 @@ def test_every_identifier_is_found_and_no_value_is_printed(cr, corpus):
     rules = tomllib.loads(printed)
     for name in IDENTIFIERS:
         assert set(rules[name.split("/")[1]]) == labelled(IDENTIFIERS, name) | labelled(FALSE_ALARMS, name)
+        assert not labelled(MISSED, name) & set(rules[name.split("/")[1]]), "update the figures in the manual"
         rows = others.read_csv(corpus / "csv" / name)[:50]
         assert not [
             row[c] for row in rows for c in labelled(IDENTIFIERS, name) if len(row[c] or "") > 4 and row[c] in printed

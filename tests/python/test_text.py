@@ -34,6 +34,8 @@ SAVED = {
     "named delimiter": ("sep=|\n" + CLEAN.replace(",", "|"), []),
     "all quoted": ("".join(f'"{line.replace(",", chr(34) + "," + chr(34))}"\n' for line in CLEAN.splitlines()), []),
     "empty rows": ("\n" + CLEAN.replace("\n", "\n\n,,,,\n"), []),
+    "spaces after commas": (CLEAN.replace(",", ", "), []),
+    "a comma after each row": (CLEAN.replace("\n", ",\n"), []),
     "title": ("Customers, by name\n\n" + CLEAN, []),
     "padded title": ("Customers,,,,\n" + CLEAN, []),
     "day first": (dated("18.05.1992", "1.12.1950"), []),
@@ -58,6 +60,8 @@ REFUSED = {
     "no header": (CLEAN.split("\n", 1)[1], "--no-header"),
     "no header, only words": ("John Fen,Oslo\nMary Wick,Bonn\n", "--no-header"),
     "two header rows": ("Person,,,Money,\n" + CLEAN, "--header-line"),
+    "totals": (CLEAN + "Total,,,15.75,1\n", "line 4: the last row looks like totals"),
+    "units": (CLEAN.replace("n\nZ", "n\n,,,(EUR),-\nZ"), "line 2: the row under the header looks like units"),
     "twin columns": ("a,b,a\nFen,2,3\n", "column 3 has the name of an earlier one"),
     "empty": ("", "no header"),
 }
@@ -106,6 +110,12 @@ def test_a_type_is_inferred_only_where_the_text_comes_back(cr, cells, kind):
     assert cr("unprotect", "safe.parquet", "--out", "-").stdout.decode() == text
     cr("attach", "t", "safe.parquet")
     assert cr.query("SELECT x FROM t").schema[0].type == kind
+
+
+def test_numbers_that_stay_text_are_pointed_out(cr):
+    source = cr.write("a.csv", "amount,code\n1.50,007\n(2.25),008\nn/a,009\n")
+    [note] = [line for line in cr("protect", source, "--table", "t").stderr.splitlines() if "stays text" in line]
+    assert "amount" in note
 
 
 def test_declared_types_overrule(cr):

@@ -69,7 +69,8 @@ impl Guess {
             {
                 let kind = if first.pattern.contains(':') { "timestamp" } else { "date" };
                 ambiguous(format!(
-                    "its dates could be day first or month first; give --type \"{name}={kind}({})\" or --type \"{name}={kind}({})\"",
+                    "its dates could be day first or month first; give --type \"{name}={kind}({})\" or --type \
+                     \"{name}={kind}({})\"",
                     first.pattern, second.pattern
                 ))
             }
@@ -77,7 +78,8 @@ impl Guess {
                 if !self.point_is_decimal && first.point().is_some_and(|point| point == b',' || decimal_commas) =>
             {
                 ambiguous(format!(
-                    "the mark in its numbers could be a decimal point or could group thousands; give --type \"{name}=decimal(18,3)\" if it is a point, or --type \"{name}=text\""
+                    "the mark in its numbers could be a decimal point or could group thousands; give --type \
+                     \"{name}=decimal(18,3)\" if it is a point, or --type \"{name}=text\""
                 ))
             }
             [first, ..] => Ok(first.field(name)),

@@ -122,7 +122,14 @@ impl Content {
         let text = String::from_utf8(Vec::from(bytes)).map_err(|error| {
             not_utf8(first_line + count(self.newline, &error.as_bytes()[..error.utf8_error().valid_up_to()]))
         })?;
-        Ok(Text { content: Arc::clone(self), text, counted: (0, first_line).into(), first_line })
+        Ok(Text {
+            content: Arc::clone(self),
+            text,
+            counted: (0, first_line).into(),
+            first_line,
+            starts_file: split.index == 0,
+            ends_file: split.index + 1 == self.splits.len(),
+        })
     }
 }
 
@@ -130,6 +137,8 @@ impl Content {
 pub struct Text {
     content: Arc<Content>,
     pub text: String,
+    pub starts_file: bool,
+    pub ends_file: bool,
     first_line: u64,
     /// The last offset whose line was asked for, and that line, so that many bad rows cost one pass.
     counted: std::cell::Cell<(usize, u64)>,

@@ -6,8 +6,8 @@ use arrow::datatypes::{Field, Schema, SchemaRef};
 
 use super::cells::{self, Guess, Syntax};
 use super::content::{self, Content, Text};
-use super::dialect::Dialect;
-use super::records::{Fault, Marks, Span};
+use super::dialect::{Dialect, gives_totals, gives_units};
+use super::records::{Fault, Marks, Record, Span};
 use crate::input::batch_of;
 use crate::*;
 
@@ -31,12 +31,12 @@ impl Csv {
         let (source, start) = content::decode(source, options)?;
         let dialect = match &options.written_from {
             Some(schema) => {
-                let marks = Marks { delimiter: self.delimiter, newline: b'\n', quote: b'"' };
+                let marks = Marks { delimiter: self.delimiter, newline: b'\n', quote: b'"', padded: false };
                 let mut header = Vec::new();
                 CsvWriter { delimiter: self.delimiter, for_people: false }.header(schema, &mut header);
                 let names = schema.fields().iter().map(|field| field.name().clone()).collect();
                 let body = (header.len() as u64 - start, 1 + content::count(b'\n', &header));
-                Dialect { marks, names, body, quotes_everything: false }
+                Dialect { marks, names, body, quotes_everything: false, ends_in_delimiter: false }
             }
             None => {
                 let head = source.read_some(start, HEAD_BYTES)?;
@@ -52,6 +52,7 @@ impl Csv {
             dialect,
             nulls: if ours { Vec::new() } else { options.text.nulls.clone() },
             ours,
+            expects_remarks: !ours && options.text.header_line.is_none(),
         })
     }
 }
@@ -132,6 +133,8 @@ struct Layout {
     nulls: Vec<String>,
     /// Whether we wrote the file, so that a row of NULLs is a row.
     ours: bool,
+    /// Whether rows of units or totals are refused. Naming the header's line says that someone has looked.
+    expects_remarks: bool,
 }
 
 /// One batch of a split.
@@ -155,33 +158,26 @@ impl Layout {
             let first = rows.spans.len();
             let record = self.dialect.marks.record(bytes, rows.next, &mut rows.spans);
             rows.next = record.bytes.end;
+            if self.dialect.ends_in_delimiter && rows.spans.len() == first + width + 1 {
+                rows.spans.pop_if(|last| last.is_empty());
+            }
+            if record.fault == Some(Fault::UnclosedQuote) {
+                let line = text.line_at(record.bytes.start);
+                return Err(Error::AtLine { line, cause: "a quote is never closed".into() });
+            }
             let fields = &rows.spans[first..];
-            // With one column, an empty line is how NULL is written.
             let blank = |field: &Span| {
                 (!field.quoted || self.dialect.quotes_everything) && bytes[field.range()].trim_ascii().is_empty()
             };
-            let problem = match record.fault {
-                Some(Fault::UnclosedQuote) => {
-                    return Err(Error::AtLine {
-                        line: text.line_at(record.bytes.start),
-                        cause: "a quote is never closed".into(),
-                    });
-                }
-                Some(Fault::TextAfterQuote) => Some("a quoted field goes on after its closing quote (--no-quotes reads quotes as text)".to_owned()),
-                None if !self.ours && width > 1 && fields.iter().all(blank) => None,
-                None if !self.ours && fields.iter().any(|field| field.quoted) && self.swallows_rows(&bytes[record.bytes.clone()]) => {
-                    Some("a quoted field runs over lines that each look like a whole row (--no-quotes reads quotes as text)".to_owned())
-                }
-                None if fields.len() != width => {
-                    Some(format!("the row has {} fields, and the header has {width}", fields.len()))
-                }
-                None => {
-                    rows.starts.push(record.bytes.start);
-                    continue;
-                }
-            };
-            rows.spans.truncate(first);
-            problem.map_or(Ok(()), |cause| text.reject(record.bytes, cause))?;
+            // With one column, an empty line is how NULL is written.
+            if !self.ours && width > 1 && fields.iter().all(blank) {
+                rows.spans.truncate(first);
+            } else if let Some(cause) = self.objection(text, &record, fields) {
+                rows.spans.truncate(first);
+                text.reject(record.bytes, cause)?;
+            } else {
+                rows.starts.push(record.bytes.start);
+            }
         }
         for span in rows.spans.iter_mut().filter(|span| span.doubled_quotes) {
             let start = rows.unquoted.len() as u32;
@@ -189,6 +185,29 @@ impl Layout {
             (span.start, span.end) = (start, rows.unquoted.len() as u32);
         }
         Ok(!rows.starts.is_empty())
+    }
+
+    /// Why a record is no row of the table, if it is not.
+    #[inline]
+    fn objection(&self, text: &Text, record: &Record, fields: &[Span]) -> Option<String> {
+        const NO_QUOTES: &str = "(--no-quotes reads quotes as text)";
+        const AS_DATA: &str = "(with --header-line, it is read as data)";
+        let (bytes, width) = (text.text.as_bytes(), self.dialect.names.len());
+        let cells = || fields.iter().map(|field| text.text[field.range()].trim());
+        let is_last = || text.ends_file && bytes[record.bytes.end..].trim_ascii_start().is_empty();
+        if record.fault.is_some() {
+            Some(format!("a quoted field goes on after its closing quote {NO_QUOTES}"))
+        } else if fields.len() != width {
+            Some(format!("the row has {} fields, and the header has {width}", fields.len()))
+        } else if !self.ours && record.has_quotes && self.swallows_rows(&bytes[record.bytes.clone()]) {
+            Some(format!("a quoted field runs over lines that each look like a whole row {NO_QUOTES}"))
+        } else if self.expects_remarks && text.starts_file && record.bytes.start == 0 && gives_units(cells()) {
+            Some(format!("the row under the header looks like units {AS_DATA}"))
+        } else if self.expects_remarks && is_last() && gives_totals(cells()) {
+            Some(format!("the last row looks like totals, which sums would count twice {AS_DATA}"))
+        } else {
+            None
+        }
     }
 
     /// Two stray quotes join the rows between them into one, with their values in some other column.

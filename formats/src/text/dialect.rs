@@ -20,6 +20,8 @@ pub struct Dialect {
     pub body: (u64, u64),
     /// Where every field is quoted, `""` is the only way to write NULL.
     pub quotes_everything: bool,
+    /// Whether each line has a delimiter after its last field.
+    pub ends_in_delimiter: bool,
 }
 
 struct Row {
@@ -56,7 +58,14 @@ impl Dialect {
             _ => named.map_or(0, |(len, _)| len),
         };
         let quote = if options.no_quotes { NO_QUOTE } else { b'"' };
-        let rows_with = |delimiter| read_rows(text, start, Marks { delimiter, newline, quote }, complete);
+        let rows_with = |delimiter| {
+            read_rows(
+                text,
+                start,
+                Marks { delimiter, newline, quote, padded: is_padded(&text[start..], delimiter) },
+                complete,
+            )
+        };
         let delimiter = match options.delimiter.or(named.map(|(_, delimiter)| delimiter)) {
             Some(given) if given.is_ascii() && !matches!(given, '"' | '\r' | '\n') => given as u8,
             Some(_) => {
@@ -77,18 +86,44 @@ impl Dialect {
         let missing = if complete { "it has no header and no rows" } else { "it has no header in its first MiB" };
         let rows = &rows[header.ok_or_else(|| Error::Invalid(missing.into()))?..];
         let headless = options.header_line == Some(0);
-        let names =
+        let mut names =
             names(text, &rows[0], headless).map_err(|cause| Error::AtLine { line: line_of(rows[0].start), cause })?;
         let body = if headless { rows[0].start } else { rows[0].end };
         let quotes_everything =
             rows.iter().filter(|row| row.filled(text) > 0).all(|row| row.fields.iter().all(|field| field.quoted));
+        let ends_empty = |row: &Row| row.fields.len() != names.len() || row.fields.last().is_some_and(Span::is_empty);
+        let ends_in_delimiter = names.len() > 1 && !headless && rows.iter().all(ends_empty);
+        names.truncate(names.len() - usize::from(ends_in_delimiter));
         Ok(Self {
-            marks: Marks { delimiter, newline, quote },
+            marks: Marks { delimiter, newline, quote, padded: is_padded(&text[start..], delimiter) },
+            ends_in_delimiter,
             names,
             body: (body as u64, line_of(body)),
             quotes_everything,
         })
     }
+}
+
+/// Whether a space follows every delimiter in the first lines, as in `a, b, c`.
+fn is_padded(text: &str, delimiter: u8) -> bool {
+    let mut after = text.lines().take(ROWS_SEEN).flat_map(|line| line.split(char::from(delimiter)).skip(1)).peekable();
+    after.peek().is_some_and(|first| !first.is_empty()) && after.all(|rest| rest.starts_with(' ') || rest.is_empty())
+}
+
+/// Only dashes or words in brackets, and nothing under the first column.
+pub fn gives_units<'a>(mut cells: impl Iterator<Item = &'a str>) -> bool {
+    let is_unit =
+        |cell: &str| cell.starts_with(['(', '[']) && cell.ends_with([')', ']']) && !cell.contains(char::is_numeric);
+    cells.next() == Some("")
+        && cells.filter(|cell| !cell.is_empty()).map(|cell| cell == "-" || is_unit(cell)).reduce(|a, b| a && b)
+            == Some(true)
+}
+
+/// A word such as `Total`, and then only numbers.
+pub fn gives_totals<'a>(mut cells: impl Iterator<Item = &'a str>) -> bool {
+    let label = cells.next().unwrap_or_default().trim_end_matches(':').to_lowercase();
+    ["total", "totals", "grand total", "sum"].contains(&label.as_str())
+        && cells.all(|cell| !cell.contains(char::is_alphabetic))
 }
 
 fn read_rows(text: &str, mut start: usize, marks: Marks, complete: bool) -> Vec<Row> {

@@ -15,6 +15,8 @@ pub struct Marks {
     pub newline: u8,
     /// `"`, or `NO_QUOTE`.
     pub quote: u8,
+    /// Whether a space after a delimiter is part of the delimiter.
+    pub padded: bool,
 }
 
 /// UTF-8 never has this byte.
@@ -52,6 +54,8 @@ pub struct Record {
     /// With its line ending.
     pub bytes: Range<usize>,
     pub fault: Option<Fault>,
+    /// False only if it has none.
+    pub has_quotes: bool,
     /// False if the input ran out first.
     pub ended: bool,
 }
@@ -67,7 +71,7 @@ impl Marks {
     #[inline]
     pub fn record(self, bytes: &[u8], start: usize, fields: &mut Vec<Span>) -> Record {
         let stop = memchr2(self.newline, self.quote, &bytes[start..]).map_or(bytes.len(), |at| start + at);
-        if bytes.get(stop) == Some(&self.quote) {
+        if self.padded || bytes.get(stop) == Some(&self.quote) {
             return self.record_with_quotes(bytes, start, fields);
         }
         let mut field = start;
@@ -83,7 +87,7 @@ impl Marks {
             }
         }
         fields.push(Span::bare(field, without_return(bytes, field, stop)));
-        Record { bytes: start..bytes.len().min(stop + 1), fault: None, ended: stop < bytes.len() }
+        Record { bytes: start..bytes.len().min(stop + 1), fault: None, has_quotes: false, ended: stop < bytes.len() }
     }
 
     /// A quote opens only at the start of a field. Elsewhere it is text, as in `5" disk`.
@@ -95,7 +99,12 @@ impl Marks {
                 let mut span = Span { quoted: true, ..Span::bare(at + 1, at + 1) };
                 loop {
                     let Some(found) = memchr(self.quote, &bytes[at + 1..]) else {
-                        return Record { bytes: start..bytes.len(), fault: Some(Fault::UnclosedQuote), ended: false };
+                        return Record {
+                            bytes: start..bytes.len(),
+                            fault: Some(Fault::UnclosedQuote),
+                            has_quotes: true,
+                            ended: false,
+                        };
                     };
                     (span.end, at) = ((at + 1 + found) as u32, at + found + 2);
                     if bytes.get(at) != Some(&self.quote) {
@@ -116,9 +125,14 @@ impl Marks {
             }
             fields.push(quoted.unwrap_or(Span::bare(at, end)));
             if is_last {
-                return Record { bytes: start..bytes.len().min(stop + 1), fault, ended: stop < bytes.len() };
+                return Record {
+                    bytes: start..bytes.len().min(stop + 1),
+                    fault,
+                    has_quotes: true,
+                    ended: stop < bytes.len(),
+                };
             }
-            at = stop + 1;
+            at = stop + 1 + usize::from(self.padded && bytes.get(stop + 1) == Some(&b' '));
         }
     }
 

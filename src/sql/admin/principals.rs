@@ -58,7 +58,8 @@ pub fn assign(state: &State, roles: &[String], members: &[String], give: bool) -
                 member.roles.insert(role.clone());
             } else if !member.roles.remove(role) {
                 refuse!(
-                    "{name} does not hold {role} directly, so nothing would be revoked; SHOW USERS and SHOW ROLES list what each holds"
+                    "{name} does not hold {role} directly, so nothing would be revoked; SHOW USERS and SHOW ROLES \
+                     list what each holds"
                 );
             }
         }

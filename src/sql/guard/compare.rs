@@ -144,7 +144,12 @@ impl Guard<'_> {
                 Ok(Function::pure("token", Role::Ordinary, 1, token_type, body).call(vec![expr.clone()]))
             }
             Seen::Masked | Seen::Blurred => self.twin(expr, mark).ok_or_else(|| {
-                refusal(format!("you see masks of {} here, and equal masks need not be equal values. A join works on the column itself, before it is grouped, combined or rounded by its mask; to compare the masks, cast them", mark.element.name()))
+                refusal(format!(
+                    "you see masks of {} here, and equal masks need not be equal values. A join works on \
+                    the column itself, before it is grouped, combined or rounded by its mask; to compare the masks, \
+                    cast them",
+                    mark.element.name()
+                ))
             }),
         }
     }

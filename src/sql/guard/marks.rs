@@ -97,7 +97,8 @@ pub fn require_comparable(marks: &Marks, what: &str) -> Result<()> {
 
 pub fn misuse(mark: &Mark, why: &str) -> DataFusionError {
     refusal(format!(
-        "you see tokens of {} here, and {why}. Use token(column) for the token as an ordinary value, or column = lookup('…') to find a value",
+        "you see tokens of {} here, and {why}. Use token(column) for the token as an ordinary value, or column = \
+         lookup('…') to find a value",
         mark.element.name()
     ))
 }

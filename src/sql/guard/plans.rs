@@ -14,7 +14,6 @@ use super::Guard;
 use super::compare::Operand;
 use super::marks::*;
 use crate::sql::barrier::Barrier;
-use crate::sql::functions::Function;
 
 /// A plan, and the marks of each of its columns.
 pub type Checked = (LogicalPlan, Vec<Marks>);
@@ -163,7 +162,7 @@ impl Guard<'_> {
         let columns: Vec<Expr> = filter.input.schema().columns().into_iter().map(Expr::Column).collect();
         let mut hoisted = Vec::new();
         let predicate = filter.predicate.clone().transform_down(|expr| {
-            let is_token = matches!(&expr, Expr::ScalarFunction(call) if call.name() == "token" && Function::of(&call.func).is_some());
+            let is_token = matches!(&expr, Expr::ScalarFunction(call) if call.name() == "token");
             if !is_token || expr.contains_outer() {
                 return Ok(Transformed::no(expr));
             }

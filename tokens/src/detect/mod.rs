@@ -70,6 +70,18 @@ impl Sample {
         names::words(self.path.last().map_or("", String::as_str))
     }
 
+    /// Whether it is text that is mostly numbers, in any spelling. Codes with zeros in front are not.
+    pub fn is_mostly_numbers(&self) -> bool {
+        let is_number = |value: &&&str| {
+            value.contains(char::is_numeric)
+                && value.chars().all(|sign| sign.is_numeric() || " \u{a0}.,．()+-−".contains(sign))
+        };
+        let is_code =
+            |value: &&str| matches!(value.as_bytes(), [b'0', b'0'..=b'9', ..]) || value.trim_matches('-').contains('-');
+        let values = self.judged();
+        self.holds_text() && !values.iter().any(is_code) && 2 * values.iter().filter(is_number).count() > values.len()
+    }
+
     fn judged(&self) -> Vec<&str> {
         self.values.iter().step_by(self.values.len().div_ceil(JUDGED_VALUES).max(1)).map(String::as_str).collect()
     }

@@ -16,36 +16,43 @@ const PHRASES: &[(Kind, &str)] = &[
     (Kind::Iban, "iban"),
     (
         Kind::NationalId,
-        "ssn,ssno,sin,soc sec,tax no,id number,medicare id,social security,national id,national insurance,nino,social insurance,tax id,taxpayer id,tax number,tin,itin,\
-         nhs number,nhs no,aadhaar,cpf,bsn,dni,pesel,personnummer,steuer id",
+        "ssn,ssno,sin,soc sec,tax no,id number,medicare id,social security,national id,national insurance,nino,\
+         social insurance,tax id,taxpayer id,tax number,tin,itin,nhs number,nhs no,aadhaar,cpf,bsn,dni,pesel,\
+         personnummer,steuer id",
     ),
     (Kind::Card, "card,card number,card no,card num,credit card,debit card,cc number,cc num,ccn,pan"),
     (
         Kind::Phone,
-        "phone,phones,phone number,phone no,phone num,mobile no,mobile number,cell,contact number,contact no,telephone,tel,mobile,cell phone,fax,msisdn,telefon,telefono",
+        "phone,phones,phone number,phone no,phone num,mobile no,mobile number,cell,contact number,contact no,\
+         telephone,tel,mobile,cell phone,fax,msisdn,telefon,telefono",
     ),
     (
         Kind::Document,
-        "passport,passport no,passport number,drivers,driver license,driver licence,driving licence,dl number,dl no,license number,licence number,license no,licence no,license plate,licence plate,vin",
+        "passport,passport no,passport number,drivers,driver license,driver licence,driving licence,dl number,dl no,\
+         license number,licence number,license no,licence no,license plate,licence plate,vin",
     ),
     (
         Kind::RecordNumber,
-        "mrn,medical record,account number,account no,acct no,acct num,account num,account nbr,routing number,acct number,bank account,member id,member number,policy number,insurance number,beneficiary id",
+        "mrn,medical record,account number,account no,acct no,acct num,account num,account nbr,routing number,\
+         acct number,bank account,member id,member number,policy number,insurance number,beneficiary id",
     ),
     (Kind::Postcode, "zip,zip code,postal code,post code,postal,plz"),
     (
         Kind::Address,
-        "address,addresses,addr,street,street address,address line,birth place,place of birth,adresse,strasse,direccion",
+        "address,addresses,addr,street,street address,address line,birth place,place of birth,adresse,strasse,\
+         direccion",
     ),
     (
         Kind::LifeDate,
-        "dob,dod,bday,birth dt,born,birth,birth date,birth day,date of birth,death,death date,date of death,died,geburtsdatum",
+        "dob,dod,bday,birth dt,born,birth,birth date,birth day,date of birth,death,death date,date of death,died,\
+         geburtsdatum",
     ),
     (Kind::Coordinate, "lat,lon,lng,latitude,longitude,gps,coordinates,geolocation"),
     (
         Kind::Name,
-        "name,names,first nm,last nm,pat first,pat last,first name,last name,middle name,full name,given name,family name,maiden name,nick name,user name,\
-         surname,forename,fname,lname,maiden,patient name,customer name,vorname,nachname,prenom,nombre,apellido",
+        "name,names,first nm,last nm,pat first,pat last,first name,last name,middle name,full name,given name,\
+         family name,maiden name,nick name,user name,surname,forename,fname,lname,maiden,patient name,customer name,\
+         vorname,nachname,prenom,nombre,apellido",
     ),
 ];
 
@@ -53,15 +60,16 @@ const PHRASES: &[(Kind, &str)] = &[
 const ENDINGS: [&str; 9] = ["phone", "ssn", "dob", "email", "firstname", "lastname", "zipcode", "address", "birthdate"];
 
 /// A last word that makes the column a fact about the thing, as in `card type`.
-const QUALIFIERS: &str = "type,kind,count,status,flag,verified,valid,confirmed,consent,opt,in,out,enabled,brand,network,issuer,\
-    provider,carrier,domain,length,format,source,at,updated,country,state,fee,amount,balance,limit,price,bill,plan,model,\
-    rate,weight,cause,year,month,os,app,present,sent,opened,version";
+const QUALIFIERS: &str = "type,kind,count,status,flag,verified,valid,confirmed,consent,opt,in,out,enabled,brand,\
+    network,issuer,provider,carrier,domain,length,format,source,at,updated,country,state,fee,amount,balance,limit,\
+    price,bill,plan,model,rate,weight,cause,year,month,os,app,present,sent,opened,version";
 
 /// Words before `name` that make it the name of a thing.
-const THINGS: &str = "product,item,file,table,column,field,company,business,organization,organisation,org,brand,category,\
-    country,city,state,region,county,nation,department,dept,drug,medication,plan,payer,event,project,host,server,domain,\
-    schema,test,code,status,type,class,role,group,team,store,school,track,album,genre,playlist,course,model,service,tag,\
-    metric,app,campaign,currency,language,unit,day,month,facility,hospital,bank,procedure,diagnosis,package,site,page,job,step,color,colour,branch,task,rule,device,report";
+const THINGS: &str = "product,item,file,table,column,field,company,business,organization,organisation,org,brand,\
+    category,country,city,state,region,county,nation,department,dept,drug,medication,plan,payer,event,project,host,\
+    server,domain,schema,test,code,status,type,class,role,group,team,store,school,track,album,genre,playlist,course,\
+    model,service,tag,metric,app,campaign,currency,language,unit,day,month,facility,hospital,bank,procedure,diagnosis,\
+    package,site,page,job,step,color,colour,branch,task,rule,device,report";
 
 /// Names of people only when they are the whole name.
 const ALONE: &str = "first,last,middle,given,family";

@@ -12,14 +12,23 @@ use crate::text::{iban_remainder, luhn_remainder};
 
 // Sources use `[0-9]` and ASCII word boundaries, which compile and run far faster than Unicode's.
 const EMAIL: &str = r"[^\x00-\x20@<>,;]+@[^\x00-\x20@<>,;.]+(?:\.[^\x00-\x20@<>,;.]+)*\.[A-Za-z]{2,}";
-const NATIONAL_ID: &str = r"[0-9]{3}-[0-9]{2}-[0-9]{4}|[0-9]{3} [0-9]{2} [0-9]{4}|[A-Z]{2} ?[0-9]{2} ?[0-9]{2} ?[0-9]{2} ?[A-D]|[0-9]{3}\.[0-9]{3}\.[0-9]{3}-[0-9]{2}";
-const PHONE: &str = r"\+[0-9](?:[ ().-]{0,2}[0-9]){7,14}|(?:1[ .-])?(?:\([0-9]{3}\) ?|[0-9]{3}[ .-])[0-9]{3}[ .-][0-9]{4}|0[0-9]{2,4} [0-9]{3,4} ?[0-9]{3,4}";
+const NATIONAL_ID: &str = concat!(
+    r"[0-9]{3}-[0-9]{2}-[0-9]{4}|[0-9]{3} [0-9]{2} [0-9]{4}",
+    r"|[A-Z]{2} ?[0-9]{2} ?[0-9]{2} ?[0-9]{2} ?[A-D]",
+    r"|[0-9]{3}\.[0-9]{3}\.[0-9]{3}-[0-9]{2}"
+);
+const PHONE: &str = concat!(
+    r"\+[0-9](?:[ ().-]{0,2}[0-9]){7,14}",
+    r"|(?:1[ .-])?(?:\([0-9]{3}\) ?|[0-9]{3}[ .-])[0-9]{3}[ .-][0-9]{4}",
+    r"|0[0-9]{2,4} [0-9]{3,4} ?[0-9]{3,4}"
+);
 const CARD: &str = r"[2-6](?:[ -]?[0-9]){12,18}";
 const IBAN: &str = r"[A-Z]{2}[0-9]{2}(?: ?[A-Z0-9]{4}){2,7}(?: ?[A-Z0-9]{1,3})?";
 const IP: &str = r"[0-9]{1,3}(?:\.[0-9]{1,3}){3}";
 const POSTCODE: &str = r"[A-Z]{1,2}[0-9][A-Z0-9]? [0-9][A-Z]{2}|[A-Z][0-9][A-Z] [0-9][A-Z][0-9]|[0-9]{5}-[0-9]{4}";
 const STREET: &str = concat!(
-    r"[0-9]{1,6}[A-Za-z]?,? (?:[A-Z0-9][^ ]* ){1,4}(?i-u:st|street|ave|avenue|rd|road|blvd|boulevard|dr|drive|ln|lane|way|ct|court|pl|place",
+    r"[0-9]{1,6}[A-Za-z]?,? (?:[A-Z0-9][^ ]* ){1,4}",
+    r"(?i-u:st|street|ave|avenue|rd|road|blvd|boulevard|dr|drive|ln|lane|way|ct|court|pl|place",
     r"|ter|terrace|trail|trace|pkwy|parkway|hwy|highway|cir|circle|sq|square|row|close|crescent|alley|plaza)(?-u:\b)",
     r"|[0-9]{1,4},? (?i-u:rue|avenue|boulevard|calle|place) [^ ]|(?:Rua|Calle|Via|Avenida|Av\.) [A-Z][^0-9]{2,40}[0-9]",
     r"|(?:tra(?:ß|ss)e|weg|platz|gasse|straat|gracht|gatan|veien|katu) [0-9]",
@@ -31,17 +40,26 @@ const DOCUMENT: &str = r"(?i-u:passport|licen[cs]e)(?i-u: no\.?| number)?:? #?[A
 const LABELLED: &str = r#"(?i-u:ssn|social security(?: number)?|national[ _]?id|tax[ _]?id)["':=# ]{1,4}[0-9]{9}"#;
 const POSITION: &str = r"-?[0-9]{1,2}\.[0-9]{4,}, ?-?[0-9]{1,3}\.[0-9]{4,}";
 
-const GIVEN_NAMES: &str = "aaron adam ahmed alan albert alex alexander alexandre ali alice amanda amy ana andrea andrew angela \
+const GIVEN_NAMES: &str = "aaron adam ahmed alan albert alex alexander alexandre ali alice amanda amy ana andrea \
+    andrew angela \
     ann anna anne anthony antonio ashley barbara ben benjamin betty bob brandon brenda brian camille carl carlos carol \
-    catherine charles charlotte chris christine christopher claire cynthia dan daniel david deborah dennis diana diego donald \
-    donna dorothy eduardo edward elena elizabeth emily emma eric eva fatima fernanda francesco frank françois gabriel gary \
-    george giulia grace gregory hannah hans harry heather helen helena henry hugo isabel isabelle ivan jack jacob james jan \
-    jane janet jason jean jeffrey jennifer jessica john jonathan jorge jose joseph josé joshua joão juan julia julie justin \
-    karen karl kathleen kathy kelly kenneth kevin kimberly larry laura leonie linda lisa lucas luis luís manuel marc marco \
+    catherine charles charlotte chris christine christopher claire cynthia dan daniel david deborah dennis diana \
+    diego donald \
+    donna dorothy eduardo edward elena elizabeth emily emma eric eva fatima fernanda francesco frank françois gabriel \
+    gary \
+    george giulia grace gregory hannah hans harry heather helen helena henry hugo isabel isabelle ivan jack jacob \
+    james jan \
+    jane janet jason jean jeffrey jennifer jessica john jonathan jorge jose joseph josé joshua joão juan julia julie \
+    justin \
+    karen karl kathleen kathy kelly kenneth kevin kimberly larry laura leonie linda lisa lucas luis luís manuel marc \
+    marco \
     margaret maria marie mark marta martha martin mary mateo matthew melissa michael michelle miguel mohamed mohammed \
-    muhammad nancy natalia nicholas nicole noah olga oliver olivia omar pablo pamela patricia patrick paul pedro peter pierre \
-    priya rachel rahul raymond rebecca richard robert roberto ronald rosa ruth ryan samuel sandra sara sarah scott sharon \
-    sofia sophie stefan stephanie stephen steve steven susan teresa thomas tim timothy tom victor victoria walter wei william";
+    muhammad nancy natalia nicholas nicole noah olga oliver olivia omar pablo pamela patricia patrick paul pedro \
+    peter pierre \
+    priya rachel rahul raymond rebecca richard robert roberto ronald rosa ruth ryan samuel sandra sara sarah scott \
+    sharon \
+    sofia sophie stefan stephanie stephen steve steven susan teresa thomas tim timothy tom victor victoria walter wei \
+    william";
 
 /// A kind, the share of values that must show it, and the test of one value.
 type Test = (Kind, usize, fn(&str) -> bool);
