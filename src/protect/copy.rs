@@ -13,7 +13,7 @@ use crate::files::Dataset;
 use crate::{Error, Result};
 
 const PART_ROWS: usize = 128 << 10;
-const PART_BYTES: usize = 16 << 20;
+const PART_BYTES: usize = 8 << 20;
 
 pub type Transform<'a> = &'a (dyn Fn(&RecordBatch) -> cloakroom_tokens::Result<RecordBatch> + Sync);
 
