@@ -26,6 +26,8 @@ pub struct Descriptor {
     pub layout: Layout,
     /// The values of the partition folders that it was written into.
     pub partition: Partition,
+    /// For a file of a folder that was written at once, the folder's id and its number of files.
+    pub folder: Option<(String, usize)>,
 }
 
 /// A descriptor as text. Its seal is random until the file is written.

@@ -13,6 +13,17 @@ use crate::{Error, Result};
 /// Hive's name for the folder of NULLs.
 const NULL_FOLDER: &str = "__HIVE_DEFAULT_PARTITION__";
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
+/// How the names start that Hadoop, Spark and Parquet's tools leave beside data.
+const MARKERS: [&str; 8] = [
+    "_SUCCESS",
+    "_temporary",
+    "_metadata",
+    "_common_metadata",
+    "_spark_metadata",
+    "_started",
+    "_committed",
+    "_KEY_MATERIAL_FOR_",
+];
 const DEEPEST: usize = 32;
 const MOST_FILES: usize = 1_000_000;
 
@@ -69,12 +80,12 @@ fn is_glob(location: &str) -> bool {
     location.contains(['*', '?', '['])
 }
 
-/// Names such as `_SUCCESS`, `.part.crc` and `README.md`.
+/// Names such as `_SUCCESS`, `.part.crc` and `README.md`. A partition's folder is never one, whatever its value.
 fn is_bookkeeping(name: &std::ffi::OsStr) -> bool {
     let name = name.to_string_lossy();
     let is_notes = name.ends_with(".md") || ["README", "LICENSE", "NOTICE"].contains(&name.trim_end_matches(".txt"));
-    let is_marker = (name.starts_with('_') && !name.contains(['=', '.'])) || name.starts_with("_KEY_MATERIAL_FOR_");
-    name.starts_with('.') || is_marker || is_notes || name.ends_with(Formats::SIDECAR)
+    let is_marker = MARKERS.iter().any(|marker| name.starts_with(marker));
+    name.starts_with('.') || (!name.contains('=') && (is_marker || is_notes || name.ends_with(Formats::SIDECAR)))
 }
 
 fn walk(path: &Path, base: &Path, depth: usize, found: &mut Vec<Located>) -> Result<()> {

@@ -3,7 +3,7 @@ use std::sync::Arc;
 use arrow::datatypes::{DataType, Field};
 use cloakroom_formats::Formats;
 
-use super::{Dataset, Input, Located, Opener};
+use super::{Dataset, Input, Located, Opener, check_blank};
 use crate::catalog::{Attachment, Home, State, Storage, StoredFile, Table};
 use crate::error::refuse;
 use crate::{Error, Result};
@@ -41,7 +41,7 @@ fn open_attached(attachment: &Attachment, table: &Table, state: &State, formats:
         .expecting(table.layout.schema.fields().iter().cloned().chain(ignored))
         .open(false)?;
     match (file_ids, dataset.file_ids()) {
-        (None, None) => {}
+        (None, None) => check_blank(&dataset, &table.blank)?,
         (Some(expected), Some(found)) => {
             if let Some((path, _)) = expected.into_iter().find(|(path, id)| found.get(path) != Some(id)) {
                 let shown = Located { path: path.into(), partition: Vec::new() }.shown();

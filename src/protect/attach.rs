@@ -39,7 +39,9 @@ pub async fn attach(context: Context<'_>, name: &str, input: &Input, rules: &Rul
         let dataset = Opener::new(context.formats, Some(&state), &input)?.expecting(known_fields).open(true)?;
         let fixed = |layout, dropped, reason| Resolved::fixed(&state, layout, dropped, reason);
         let resolved = match existing {
-            Some(table) => fixed(&table.layout, &table.dropped, "the table's rule"),
+            Some(table) => {
+                Resolved { blank: table.blank.clone(), ..fixed(&table.layout, &table.dropped, "the table's rule") }
+            }
             None if dataset.is_protected && !rules.is_empty() => {
                 refuse!("the files are already protected, and keep their rules")
             }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use arrow::array::RecordBatch;
 use cloakroom_formats::{Codec, Sink, WriteSpec};
+use cloakroom_keys::random_id;
 use cloakroom_policies::MayReveal;
 use tokio::task::block_in_place;
 
@@ -15,7 +16,7 @@ use super::rules::{Resolved, decisions_of};
 use super::{Context, Destination, Output, Report, Rules};
 use crate::catalog::{Change, ElementDefinition, Layout, Record, State};
 use crate::error::refuse;
-use crate::files::{Dataset, Input, Opener, Partition};
+use crate::files::{Dataset, Input, Opener, Partition, partition_folder};
 use crate::{Error, Result};
 
 /// Output that is complete, and that nobody can see yet.
@@ -94,6 +95,7 @@ pub async fn unprotect(context: Context<'_>, input: &Input, output: &Output, _: 
             );
             return Err(Error::Invalid(cause).at(&dataset.files[0].name));
         }
+        check_folders_whole(input, &dataset)?;
         let (staged, rows) = stage(context, &state, &dataset, &dataset.layout, output, Direction::Reveal)?;
         staged.publish(output)?;
         let mut decisions = decisions_of(&dataset.layout, "revealed");
@@ -108,6 +110,28 @@ pub async fn unprotect(context: Context<'_>, input: &Input, output: &Output, _: 
     })
 }
 
+/// A folder that is named as a whole must have every file that was written into it.
+fn check_folders_whole(input: &Input, dataset: &Dataset) -> Result<()> {
+    let [named] = &input.locations[..] else { return Ok(()) };
+    let mut found: BTreeMap<&(String, usize), usize> = BTreeMap::new();
+    for (file, descriptor) in dataset.files.iter().filter_map(|file| Some((file, file.descriptor.as_ref()?))) {
+        let below = file.located.path.strip_prefix(named).ok().and_then(|below| below.parent());
+        if let Some(folder) = descriptor
+            .folder
+            .as_ref()
+            .filter(|_| below.is_some_and(|below| below.ends_with(partition_folder(&descriptor.partition))))
+        {
+            *found.entry(folder).or_default() += 1;
+        }
+    }
+    match found.into_iter().find(|((_, written), found)| found != written) {
+        Some(((_, written), found)) => refuse!(
+            "{named} has {found} of the {written} files that were written into it; to read those all the same, name them with a glob"
+        ),
+        None => Ok(()),
+    }
+}
+
 fn stage(
     context: Context,
     state: &State,
@@ -117,7 +141,8 @@ fn stage(
     direction: Direction,
 ) -> Result<(Staged, u64)> {
     let (format, codec) = output.prepare(context.formats)?;
-    let copy = Copy::new(dataset, context.progress);
+    let (copy, partitions) = (Copy::new(dataset, context.progress), clear_partitions(dataset, layout));
+    let folder = matches!(output.destination, Destination::Folder(_)).then_some((random_id()?, partitions.len()));
     let write = |files: &[usize],
                  partition: &Partition,
                  path: Option<&std::path::Path>|
@@ -141,6 +166,7 @@ fn stage(
                     plan: plan.clone(),
                     encrypt,
                     partition: partition.clone(),
+                    folder: folder.clone(),
                 };
                 (Arc::clone(plan.protected_schema()), Some(sealing))
             }
@@ -168,7 +194,7 @@ fn stage(
                 .iter()
                 .find(|(codec, _)| *codec == packed)
                 .map_or("", |(_, ending)| ending);
-            for (partition, files) in clear_partitions(dataset, layout) {
+            for (partition, files) in partitions {
                 let (written, own_rows) = write(
                     &files,
                     &partition,

@@ -4,17 +4,16 @@ use std::sync::Arc;
 
 use arrow::datatypes::Schema;
 use cloakroom_keys::random_id;
-use cloakroom_tokens::Leaf;
 use tokio::task::block_in_place;
 
 use super::rejects::SetAside;
 use super::rules::Resolved;
 use super::table_writer::TableWriter;
-use super::{Context, Report, Rules, scan};
+use super::{Context, Report, Rules};
 use crate::Result;
 use crate::catalog::{Layout, State, Storage, Table};
 use crate::error::refuse;
-use crate::files::{Dataset, Input, Opener};
+use crate::files::{Dataset, Input, Opener, check_blank};
 use crate::names::{CLEAR, DROP, new_name};
 
 pub async fn protect_to_table(
@@ -94,21 +93,12 @@ fn resolve_for_append(state: &State, dataset: &Dataset, rules: &Rules, table: &T
             refuse!("--append uses the table's rules, and they treat {:?} otherwise", decision.column);
         }
     }
-    let is_open = |leaf: &Leaf| {
-        let same = |name: String| name.to_lowercase() == leaf.name().to_lowercase();
-        rules.scan
-            && table.blank.iter().any(|path| same(path.join(".")))
-            && !asked.decisions.iter().any(|decision| same(decision.column.clone()))
+    let is_named = |path: &Vec<String>| {
+        asked.decisions.iter().any(|decision| decision.column.to_lowercase() == path.join(".").to_lowercase())
     };
-    if let Some((sample, Some(found))) =
-        scan::examine(dataset, is_open)?.into_iter().find(|(_, finding)| finding.is_some())
-    {
-        let column = sample.path.join(".");
-        refuse!(
-            "{column:?} was empty when the table was made and is not protected, but now looks sensitive ({}). Load \
-             the table anew with a rule for it, or give --column \"{column}=clear\"",
-            found.kind
-        );
-    }
+    check_blank(
+        dataset,
+        &table.blank.iter().filter(|path| rules.scan && !is_named(path)).cloned().collect::<Vec<_>>(),
+    )?;
     Ok(resolved)
 }

@@ -39,6 +39,7 @@ pub struct Sealing<'a> {
     pub plan: ColumnPlan,
     pub encrypt: bool,
     pub partition: Partition,
+    pub folder: Option<(String, usize)>,
 }
 
 /// Writes the rows, given where and how, and returns their number.
@@ -89,9 +90,14 @@ fn fill_sealed(
     fill: Fill,
     sink: Sink,
 ) -> Result<(u64, Descriptor, crate::files::SealedDescriptor)> {
-    let Sealing { keyring, layout, plan, encrypt, partition } = sealing;
-    let descriptor =
-        Descriptor { file_id: random_id()?, encrypted: *encrypt, layout: layout.clone(), partition: partition.clone() };
+    let Sealing { keyring, layout, plan, encrypt, partition, folder } = sealing;
+    let descriptor = Descriptor {
+        file_id: random_id()?,
+        encrypted: *encrypt,
+        layout: layout.clone(),
+        partition: partition.clone(),
+        folder: folder.clone(),
+    };
     let (sealed, key) = (descriptor.seal(keyring)?, encrypt.then(|| DataKey::generate(keyring)).transpose()?);
     let random_columns =
         plan.steps().iter().filter(|step| step.leaf.path.len() == 1).map(|step| step.leaf.name()).collect();

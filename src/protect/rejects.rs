@@ -67,7 +67,8 @@ impl SetAside {
             write_file(&*format, spec, std::iter::once(Box::new(|| Ok(vec![tokens.clone()])) as Part), sink)?;
             Ok(rows.len() as u64)
         };
-        let sealing = Sealing { keyring: &state.keyring, layout, plan, encrypt: true, partition: Vec::new() };
+        let sealing =
+            Sealing { keyring: &state.keyring, layout, plan, encrypt: true, partition: Vec::new(), folder: None };
         Written::create(
             path,
             &*format,

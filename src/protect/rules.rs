@@ -9,10 +9,10 @@ use cloakroom_formats::{is_declared, was_inferred};
 use cloakroom_tokens::detect::Sample;
 use cloakroom_tokens::{Leaf, Scheme, leaves};
 
-use super::{rules_file, scan};
+use super::rules_file;
 use crate::catalog::{Change, Layout, Protection, State};
 use crate::error::refuse;
-use crate::files::Dataset;
+use crate::files::{Dataset, check_blank, examine};
 use crate::names::{CLEAR, DROP, Paths, is_reserved, new_element_name};
 use crate::{Error, Result};
 
@@ -63,13 +63,16 @@ impl Rules {
         let (mut blank, mut untyped) = (Vec::new(), Vec::new());
         if let Some(file) = &self.file {
             let at = |error: Error| error.at(file.display().to_string());
-            let rules_file::Section { listed, unseen } = rules_file::read(file, dataset).map_err(at)?;
+            let rules_file::Section { listed, unseen, blank: unjudged } =
+                rules_file::read(file, dataset).map_err(at)?;
             layers.push(choose(&paths, &listed, "in the rules").map_err(at)?);
             if let Some(new) = unseen.iter().find(|path| covering(&layers, path).is_none()) {
                 refuse!("the column {:?} is newer than the rules; scan again, or name it with --column", new.join("."));
             }
+            blank = unjudged.into_iter().filter(|path| covering(&layers, path).is_none()).collect();
+            check_blank(dataset, &blank)?;
         } else if self.scan {
-            let found = scan::examine(dataset, |leaf| covering(&layers, &leaf.path).is_none())?.into_iter();
+            let found = examine(dataset, |leaf| covering(&layers, &leaf.path).is_none())?.into_iter();
             let unjudged =
                 found.as_slice().iter().filter(|(sample, finding)| sample.values.is_empty() && finding.is_none());
             blank = unjudged.map(|(sample, _)| sample.path.clone()).collect();

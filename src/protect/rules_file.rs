@@ -22,6 +22,8 @@ pub struct Section {
     pub listed: Vec<(String, String)>,
     /// The data set's leaves that were not there when it was scanned.
     pub unseen: Vec<Vec<String>>,
+    /// Those that were there, but empty.
+    pub blank: Vec<Vec<String>>,
 }
 
 impl Display for ScanReport {
@@ -47,13 +49,20 @@ impl Display for ScanReport {
                 writeln!(f, "# nothing looks sensitive")?;
             }
         }
-        writeln!(f, "\n# Digests of the columns' names, by which `protect` notices a new column.\n[{SEEN}]")?;
+        writeln!(
+            f,
+            "\n# Digests of the columns' names, by which `protect` notices a new column. A ? marks an empty one.\n[{SEEN}]"
+        )?;
         self.sections.iter().try_for_each(|scan::Section { name, leaves: paths, .. }| {
             writeln!(
                 f,
                 "{} = \"{}\"",
                 quoted(name),
-                paths.iter().map(|path| digest(path)).collect::<Vec<_>>().join(" ")
+                paths
+                    .iter()
+                    .map(|(path, judged)| digest(path) + if *judged { "" } else { "?" })
+                    .collect::<Vec<_>>()
+                    .join(" ")
             )
         })
     }
@@ -87,9 +96,11 @@ pub fn read(path: &Path, dataset: &Dataset) -> Result<Section> {
     };
     let seen: Option<HashSet<&str>> =
         seen.as_ref().and_then(|seen| Some(seen.get(name)?.as_str()?.split(' ').collect()));
-    let is_new = |path: &Vec<String>| seen.as_ref().is_some_and(|seen| !seen.contains(digest(path).as_str()));
-    let unseen = leaves(&dataset.layout.schema).into_iter().map(|leaf| leaf.path).filter(is_new).collect();
-    Ok(Section { listed: section.iter().map(rule).collect::<Result<_>>()?, unseen })
+    let has = |path: &[String], mark: &str| seen.as_ref().map(|seen| seen.contains((digest(path) + mark).as_str()));
+    let unjudged =
+        leaves(&dataset.layout.schema).into_iter().map(|leaf| leaf.path).filter(|path| has(path, "") == Some(false));
+    let (blank, unseen) = unjudged.partition(|path| has(path, "?") == Some(true));
+    Ok(Section { listed: section.iter().map(rule).collect::<Result<_>>()?, unseen, blank })
 }
 
 /// In letters, so that no part of it reads as a number from the data.

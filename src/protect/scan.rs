@@ -1,26 +1,15 @@
-//! Samples files, and says which of their columns look sensitive.
+//! Says which of their columns look sensitive.
 
 use std::collections::BTreeMap;
 use std::path::Path;
-use std::sync::Arc;
 
-use arrow::array::UInt32Array;
-use arrow::compute::take_record_batch;
-use cloakroom_formats::{Formats, Selection, in_order};
-use cloakroom_tokens::detect::{self, Finding, Sample};
-use cloakroom_tokens::{Leaf, leaf_values, leaves};
+use cloakroom_formats::Formats;
+use cloakroom_tokens::detect::{Finding, Sample};
 
 use super::{Decision, shared_keys};
-use crate::files::{Dataset, Input, Located, Opener, locate};
+use crate::files::{Dataset, Input, Located, Opener, examine, locate};
 use crate::names::Paths;
 use crate::{Error, Result};
-
-const SAMPLE_ROWS: usize = 8192;
-/// Wide tables get fewer rows.
-const SAMPLE_CELLS: usize = 1 << 20;
-const SAMPLE_SPLITS: usize = 16;
-/// With fewer splits than this, their first rows are not spread enough, so they are read through.
-const FEW_SPLITS: usize = 4;
 
 /// The findings for each file, or for each folder of like files. It prints as a rules file.
 pub struct ScanReport {
@@ -32,8 +21,8 @@ pub struct ScanReport {
 pub struct Section {
     pub name: String,
     pub findings: Vec<Decision>,
-    /// The path of every leaf, sensitive or not.
-    pub leaves: Vec<Vec<String>>,
+    /// The path of every leaf, sensitive or not, and whether it had values to judge.
+    pub leaves: Vec<(Vec<String>, bool)>,
 }
 
 pub struct Scanned {
@@ -74,7 +63,11 @@ pub fn scan(formats: &Formats, input: &Input) -> Result<ScanReport> {
         Section {
             name: scanned.name.clone(),
             findings: scanned.columns.iter().enumerate().filter_map(decision).collect(),
-            leaves: scanned.columns.iter().map(|(sample, _)| sample.path.clone()).collect(),
+            leaves: scanned
+                .columns
+                .iter()
+                .map(|(sample, _)| (sample.path.clone(), !sample.values.is_empty()))
+                .collect(),
         }
     };
     Ok(ScanReport { sections: scanned.iter().enumerate().map(section).collect(), skipped })
@@ -120,49 +113,4 @@ fn tables<'a>(formats: &'a Formats, input: &Input) -> Result<Vec<(String, Opener
             .to_string()
     };
     Ok(tables.into_iter().map(|(path, opener)| (name(&path), opener)).collect())
-}
-
-/// Samples the leaves that `wanted` picks, from rows spread over the data set, and judges them.
-pub fn examine(dataset: &Dataset, wanted: impl Fn(&Leaf) -> bool) -> Result<Vec<(Sample, Option<Finding>)>> {
-    dataset.require_clear()?;
-    let schema = dataset.schema();
-    let picked: Vec<Leaf> = leaves(schema).into_iter().filter(wanted).collect();
-    let mut columns: Vec<usize> = picked.iter().filter_map(|leaf| schema.index_of(&leaf.path[0]).ok()).collect();
-    columns.dedup();
-    let selection = Selection { schema: Arc::new(schema.project(&columns)?), columns };
-    let all: Vec<_> = dataset.splits().filter(|_| !picked.is_empty()).collect();
-    let count = all.len().min(SAMPLE_SPLITS);
-    let rows_each = SAMPLE_ROWS.min(SAMPLE_CELLS / picked.len().max(1)).div_ceil(count.max(1)) as u64;
-    // The first and the last are among them.
-    let splits = (0..count).map(|at| all[at * (all.len() - 1) / (count - 1).max(1)]);
-    let read = |(file, split): (usize, &cloakroom_formats::Split)| {
-        let batches = dataset.read(file, split, &selection)?.take(if count < FEW_SPLITS { usize::MAX } else { 1 });
-        // Text does not know its rows, but has at least this many bytes for each.
-        let rows = split.rows.unwrap_or((split.bytes.end - split.bytes.start) / (4 * schema.fields().len() as u64));
-        Ok(batches.map(move |batch| {
-            let batch = batch?;
-            let step = if count < FEW_SPLITS { rows } else { batch.num_rows() as u64 }.div_ceil(rows_each).max(1);
-            Ok(take_record_batch(
-                &batch,
-                &UInt32Array::from_iter_values((0..batch.num_rows() as u32).step_by(step as usize)),
-            )?)
-        }))
-    };
-    let mut samples: Vec<Sample> =
-        picked.iter().map(|leaf| Sample::new(leaf.path.clone(), leaf.field.data_type())).collect();
-    std::thread::scope(|scope| -> Result<()> {
-        for batch in in_order(scope, splits, dataset.pace(), read) {
-            let batch = batch?;
-            let mut columns = batch.schema_ref().fields().iter().zip(batch.columns()).peekable();
-            for sample in &mut samples {
-                columns.next_if(|(field, _)| *field.name() != sample.path[0]);
-                if let Some((field, column)) = columns.peek() {
-                    sample.extend(&leaf_values(field, column, &sample.path[1..])?);
-                }
-            }
-        }
-        Ok(())
-    })?;
-    let findings = detect::examine(&samples);
-    Ok(samples.into_iter().zip(findings).collect())
 }

@@ -44,6 +44,7 @@ impl TableWriter {
             plan: plan.clone(),
             encrypt: true,
             partition: Vec::new(),
+            folder: None,
         };
         let path = format!("{}-{}.parquet", table.id, random_id()?);
         let written = Written::create(

@@ -133,7 +133,7 @@ fn parse(tokens: &[TokenWithSpan]) -> Result<Kind> {
     if !known {
         let line = parser.peek_token().span.start.line;
         return Err(Error::Sql(format!(
-            "the statement on line {line} is not allowed. Cloakroom runs SELECT, EXPLAIN, DESCRIBE, SHOW, GRANT, DENY \
+            "the statement on line {line} is not allowed. Cloakroom runs SELECT, EXPLAIN SELECT, DESCRIBE, SHOW, GRANT, DENY \
              and REVOKE, \
              and CREATE, ALTER and DROP for users, roles and elements; load tables with `cloakroom protect`"
         )));

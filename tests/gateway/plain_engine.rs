@@ -20,7 +20,7 @@ const QUERIES: &[&str] = &[
     "SELECT id FROM people a WHERE EXISTS (SELECT 1 FROM people b WHERE b.name = a.name AND b.age > a.age)",
     "SELECT id, (SELECT max(age) FROM people b WHERE b.name = a.name) FROM people a",
     "SELECT id FROM people WHERE ssn NOT IN (SELECT ssn FROM people WHERE age > 70 AND ssn IS NOT NULL)",
-    "SELECT id FROM people WHERE age > ALL (SELECT age FROM people WHERE id < 30 AND age < 60)",
+    "SELECT id FROM people WHERE age > ALL (SELECT age FROM people b WHERE id < 30 AND age < 60)",
     "SELECT name FROM people WHERE id < 50 UNION SELECT region FROM people EXCEPT SELECT 'r0'",
     "SELECT ssn FROM people WHERE id < 99 INTERSECT SELECT ssn FROM people WHERE id > 99",
     "SELECT DISTINCT ON (region) region, name FROM people ORDER BY region, born, id",

@@ -153,6 +153,19 @@ def test_folders_and_globs_give_their_partitions_as_columns(cr, lake):
         assert "111-11-1111" not in str(cr.rows(f"SELECT * FROM t{number}"))
 
 
+def test_only_bookkeeping_is_skipped_in_a_folder(cr):
+    for name in [
+        "a/site=gov.md/_1.csv",
+        "a/site=README/2.csv",
+        "a/site=x/_old/3.csv",
+        "a/README.md",
+        "a/_temporary/4.csv",
+    ]:
+        cr.write(name, "id\n1\n")
+    cr("protect", "a", "--table", "t")
+    assert cr.rows("SELECT site FROM t ORDER BY site") == [("README",), ("gov.md",), ("x",)]
+
+
 def test_a_sensitive_partition_value_leaves_the_path(cr, lake):
     cr("protect", "lake", "--out", "safe/", "--format", "avro")
     cr("unprotect", "safe", "--out", "clear/")
@@ -160,6 +173,9 @@ def test_a_sensitive_partition_value_leaves_the_path(cr, lake):
         files = sorted(str(path.relative_to(cr.folder / folder)) for path in (cr.folder / folder).rglob("*.*"))
         assert files == [f"region=far%2Fsouth/part-0.{ending}", f"region=north/part-0.{ending}"]
     assert sorted((r["id"], r["region"], r["ssn"]) for r in pq.read_table(cr.folder / "clear").to_pylist()) == lake
+    shutil.rmtree(cr.folder / "safe/region=far%2Fsouth")
+    assert "1 of the 2 files" in cr.fails("unprotect", "safe", "--out", "-")
+    assert cr("unprotect", "safe/*", "--out", "-").stdout == cr("unprotect", "safe/region=north", "--out", "-").stdout
     (cr.folder / "safe/region=north").rename(cr.folder / "safe/region=west")
     assert "changed outside" in cr.fails("unprotect", "safe", "--out", "-")
     cr.write("lake/region=north/ssn=111-11-1111/part.parquet", "broken")

@@ -147,3 +147,16 @@ def test_a_protected_file_is_refused_and_other_files_in_a_folder_are_named(cr):
     done = cr("scan", "mixed")
     assert "not scanned: mixed/safe.parquet" in done.stderr
     assert tomllib.loads(done.stdout.decode())["a.csv"] == {"ssn": "ssn"}
+
+
+def test_one_value_in_a_sparse_column_is_found_whenever_it_comes(cr):
+    for number in range(20):
+        cr.write(f"lake/{number:02}.csv", f"id,alt\n{number},\n")
+    cr.write("rules.toml", cr("scan", "lake").stdout)
+    cr("attach", "attached", "lake")
+    cr("protect", "lake", "--table", "stored", "--rules", "rules.toml")
+    late = cr.write("lake/04.csv", "id,alt\n4,123-45-6789\n")
+    assert scan(cr, "lake")["lake"] == {"alt": "ssn"}
+    assert "now looks sensitive" in cr.fails("sql", "SELECT * FROM attached")
+    assert "now looks sensitive" in cr.fails("protect", late, "--table", "stored", "--append")
+    assert "now looks sensitive" in cr.fails("protect", "lake", "--out", "a.orc", "--rules", "rules.toml")

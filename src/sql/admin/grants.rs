@@ -56,6 +56,17 @@ pub fn change(
                     let on_column = matches!(&scope, Scope::Table { path, .. } if !path.is_empty());
                     let lifts = terms.lifts_denial || (privilege == Privilege::Select && on_column);
                     changes.extend(revoke(caller, &key(if lifts { Effect::Deny } else { Effect::Grant }))?);
+                    let overlaps = |held: &Grant<Mask>| {
+                        let by_element = reached
+                            .iter()
+                            .any(|(_, step)| held.key.scope == Scope::Element(step.element.name().into()));
+                        let covers = held.key.scope != scope && (held.key.scope.contains(&scope) || by_element);
+                        (held.key.effect, held.key.privilege) == (Effect::Grant, privilege) && covers
+                    };
+                    let keeps = !lifts && caller.state.policy.grants_to(grantee).any(overlaps);
+                    notes.extend(
+                        keeps.then(|| format!("{grantee} still has it through a grant on the table or the element")),
+                    );
                     continue;
                 };
                 let grant = Grant { key: key(effect), mask: mask.clone(), until: terms.until };

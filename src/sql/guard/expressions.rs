@@ -5,9 +5,11 @@ use std::sync::Arc;
 use arrow::datatypes::DataType;
 use cloakroom_tokens::MAP_PARTS;
 use datafusion::common::tree_node::{Transformed, TreeNode};
-use datafusion::common::{Result, plan_err};
+use datafusion::common::{Result, TableReference, plan_err};
 use datafusion::logical_expr::expr::{AggregateFunction, Case, Exists, ScalarFunction, Sort, WindowFunction};
-use datafusion::logical_expr::{BinaryExpr, Expr, ExprSchemable, Operator, WindowFrameBound, WindowFrameUnits};
+use datafusion::logical_expr::{
+    BinaryExpr, Expr, ExprSchemable, LogicalPlan, Operator, SubqueryAlias, WindowFrameBound, WindowFrameUnits,
+};
 
 use super::Guard;
 use super::compare::Operand;
@@ -65,6 +67,10 @@ impl Guard<'_> {
             Expr::SetComparison(mut test) => {
                 let is_equality = matches!(test.op, Operator::Eq | Operator::NotEq);
                 (*test.expr, test.subquery) = self.against_subquery(*test.expr, test.subquery, is_equality, scope)?;
+                // Where both sides have one name, as in `x > ALL (SELECT x FROM t)`, the engine compares x with itself.
+                let apart =
+                    SubqueryAlias::try_new(test.subquery.subquery, TableReference::bare(self.twin_ending.as_str()))?;
+                test.subquery = subquery_of(LogicalPlan::SubqueryAlias(apart));
                 (Expr::SetComparison(test), Marks::new())
             }
             Expr::Exists(Exists { subquery, negated }) => {
