@@ -3,7 +3,7 @@
 target=$(cargo metadata --format-version 1 --no-deps | python3 -c 'import json, sys; print(json.load(sys.stdin)["target_directory"])')
 python="$target/python/bin/python"
 if ! cmp -s tests/requirements.txt "$target/python/requirements.txt"; then
-    python3 -m venv --clear "$target/python"
+    [ -x "$python" ] || python3 -m venv "$target/python"
     "$python" -m pip install --quiet --disable-pip-version-check -r tests/requirements.txt
     cp tests/requirements.txt "$target/python/"
 fi

@@ -1,29 +1,50 @@
+import contextlib
 import io
 import os
+import shutil
 import subprocess
 from pathlib import Path
 
 import pyarrow as pa
 import pytest
+from gateway import Gateway
 
 ROOT = Path(__file__).resolve().parents[2]
 CORPUS = Path(os.environ.get("CLOAKROOM_CORPUS", ROOT.parent / "shared" / "corpus"))
 
+# No test may reach the developer's own gateway, database, bucket or proxy, from this process or from a child.
+for name in os.environ.keys() - {"CLOAKROOM_BINARY", "CLOAKROOM_CORPUS"}:
+    if name.startswith(("CLOAKROOM_", "AWS_", "PG")) or name.lower().endswith("_proxy"):
+        del os.environ[name]
+
+
+def need_program(name):
+    """The program's path. Without it the test is skipped, or fails in CI."""
+    path = shutil.which(name)
+    if path is None:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"the program {name} is not installed")
+    return path
+
 
 class Cloakroom:
-    """The built binary, with a home and a root key of its own, run in a scratch folder."""
+    """The built binary, with a home and a root key of its own, run in a scratch folder.
+
+    `extra_environment` adds variables, and removes those that it maps to None.
+    """
 
     def __init__(self, folder):
         self.folder = folder
         self.home = folder / "home"
         self.root_key = folder / "key" / "root.key"
         self.binary = os.environ["CLOAKROOM_BINARY"]
+        self.extra_environment = {}
         (folder / "tmp").mkdir(parents=True)
 
     @property
     def environment(self):
         places = {"CLOAKROOM_HOME": self.home, "CLOAKROOM_ROOT_KEY": self.root_key, "TMPDIR": self.folder / "tmp"}
-        return os.environ | {name: str(path) for name, path in places.items()}
+        variables = os.environ | places | self.extra_environment
+        return {name: str(value) for name, value in variables.items() if value is not None}
 
     def start(self, *arguments, **options):
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
@@ -77,6 +98,13 @@ class Cloakroom:
 @pytest.fixture
 def cr(tmp_path):
     return Cloakroom(tmp_path)
+
+
+@pytest.fixture
+def serve(cr):
+    """Starts gateways that end with the test, on the home of `cr` or of the one given as `on`."""
+    with contextlib.ExitStack() as running:
+        yield lambda *options, on=cr: running.enter_context(Gateway(on, *options))
 
 
 @pytest.fixture(scope="session")
