@@ -3,11 +3,16 @@ import io
 import os
 import shutil
 import subprocess
+import tempfile
 from pathlib import Path
 
 import pyarrow as pa
 import pytest
-from gateway import Gateway
+
+pytest.register_assert_rewrite("clients", "gateway")
+
+import clients  # noqa: E402
+from gateway import Gateway  # noqa: E402
 
 ROOT = Path(__file__).resolve().parents[2]
 CORPUS = Path(os.environ.get("CLOAKROOM_CORPUS", ROOT.parent / "shared" / "corpus"))
@@ -88,6 +93,18 @@ class Cloakroom:
         path.write_bytes(content.encode() if isinstance(content, str) else content)
         return path
 
+    def copy_home(self, other):
+        shutil.copytree(other.home, self.home)
+        shutil.copytree(other.root_key.parent, self.root_key.parent)
+        return self
+
+    def remote(self, url, **variables):
+        """The command as a client of the gateway at `url`, with no home. `user="ana"` sets CLOAKROOM_USER."""
+        client = Cloakroom(Path(tempfile.mkdtemp(dir=self.folder)))
+        variables |= {"url": url}
+        client.extra_environment = {f"CLOAKROOM_{name.upper()}": value for name, value in variables.items()}
+        return client
+
     def stored_files(self):
         return sorted((self.home / "tables").iterdir())
 
@@ -105,6 +122,38 @@ def serve(cr):
     """Starts gateways that end with the test, on the home of `cr` or of the one given as `on`."""
     with contextlib.ExitStack() as running:
         yield lambda *options, on=cr: running.enter_context(Gateway(on, *options))
+
+
+@pytest.fixture(scope="session")
+def stock(tmp_path_factory):
+    original = Cloakroom(tmp_path_factory.mktemp("stock"))
+    clients.stock(original)
+    return original
+
+
+@pytest.fixture
+def stocked(cr, stock):
+    """`cr`, with the tables and users of `clients.stock`."""
+    return cr.copy_home(stock)
+
+
+@pytest.fixture(scope="module")
+def gateway(tmp_path_factory, stock):
+    """A stocked gateway that the tests of a module share. A test that changes a user makes its own."""
+    with Gateway(Cloakroom(tmp_path_factory.mktemp("gateway")).copy_home(stock)) as running:
+        yield running
+
+
+@pytest.fixture(params=clients.CLIENTS)
+def protocol(request):
+    return request.param
+
+
+@pytest.fixture
+def connect(protocol):
+    """Opens connections that end with the test, which runs once for each protocol."""
+    with contextlib.ExitStack() as opened:
+        yield lambda *arguments: opened.enter_context(clients.CLIENTS[protocol](*arguments))
 
 
 @pytest.fixture(scope="session")
