@@ -1,42 +1,94 @@
-use std::sync::Arc;
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use cloakroom_formats::Formats;
+use tokio_util::task::AbortOnDropHandle;
 
-use crate::catalog::{Catalog, Creation, Home};
+use crate::audit::Log;
+use crate::catalog::{Creation, Home, Verified};
+use crate::identity::{Credential, Identity, Logins, Quotas};
+use crate::sql::{Limits, Runner, Services};
+use crate::tables::Tables;
 use crate::{Result, Session};
 
+const TENDING: Duration = Duration::from_secs(2);
+
 /// An open home. Whoever has one holds the root key, so front ends hand their users a [`Session`] only.
-/// It needs Tokio's multi-threaded runtime.
+/// It needs Tokio's multi-threaded runtime. [`close`](Self::close) it, or the last audit records are lost.
 #[derive(Clone)]
-pub struct Gateway {
-    pub(crate) catalog: Arc<Catalog>,
-    pub(crate) home: Arc<Home>,
-    pub(crate) formats: Arc<Formats>,
+pub struct Gateway(pub(crate) Arc<Shared>);
+
+pub(crate) struct Shared {
+    pub services: Arc<Services>,
+    pub log: Arc<Log>,
+    pub logins: Logins,
+    /// By user, a handle that each of their running statements holds.
+    pub running: Mutex<HashMap<String, Arc<()>>>,
     is_new: bool,
+    _tender: AbortOnDropHandle<()>,
 }
 
 impl Gateway {
-    pub async fn open(home: Home, creation: Creation, formats: Formats) -> Result<Self> {
+    pub async fn open(home: Home, creation: Creation, formats: Formats, limits: Limits) -> Result<Self> {
         let (catalog, is_new) = home.open(creation).await?;
-        Ok(Self { catalog: Arc::new(catalog), home: Arc::new(home), formats: Arc::new(formats), is_new })
+        let catalog = Arc::new(catalog);
+        let log = Arc::new(Log::start(Arc::clone(&catalog))?);
+        let (logins, quotas) =
+            (Logins::new(Arc::clone(&catalog), Arc::clone(&log))?, Quotas::new(Arc::clone(&catalog)));
+        let services =
+            Arc::new(Services { tables: Tables::new(catalog, home, formats)?, runner: Runner::new(limits)?, quotas });
+        let _tender = AbortOnDropHandle::new(tokio::spawn(tend(Arc::clone(&services))));
+        Ok(Self(Arc::new(Shared { services, log, logins, running: Mutex::default(), is_new, _tender })))
     }
 
     /// Whether opening made the home.
     pub fn is_new(&self) -> bool {
-        self.is_new
+        self.0.is_new
     }
 
     pub fn home(&self) -> &Home {
-        &self.home
+        &self.0.services.tables.home
     }
 
     /// The session of whoever holds the root key.
     pub fn operator(&self) -> Session {
-        Session::new(self.clone(), None)
+        self.session(Identity::Operator, "cli".into())
     }
 
-    /// The session of a user whom the caller has authenticated, or acts for.
+    /// The session of a user whom the operator acts for.
     pub fn session_of(&self, user: &str) -> Session {
-        Session::new(self.clone(), Some(user.to_lowercase()))
+        self.session(Identity::User { name: user.to_lowercase(), credential: Credential::Vouched }, "cli".into())
+    }
+
+    /// It writes nothing, so it works on a log that is too damaged to add to.
+    pub async fn verify_audit(&self) -> Result<Verified> {
+        self.0.services.tables.catalog.verify_lines().await
+    }
+
+    /// Writes the audit records that are waiting, and lets go of snapshots.
+    pub async fn close(&self) -> Result<()> {
+        self.0._tender.abort();
+        let tables = &self.0.services.tables;
+        self.0.log.flush().await?;
+        // Both are tried again by the next process, and pins lapse by themselves.
+        let _ = (tables.tend_pins(true).await, tables.sweep().await);
+        tables.catalog.close().await
+    }
+
+    pub(crate) fn session(&self, identity: Identity, client: Arc<str>) -> Session {
+        Session::new(self.clone(), identity, client)
+    }
+
+    pub(crate) fn runner(&self) -> &Runner {
+        &self.0.services.runner
+    }
+}
+
+/// A failure here is met again, and reported, by the next request.
+async fn tend(services: Arc<Services>) {
+    loop {
+        tokio::time::sleep(TENDING).await;
+        let _ = (services.tables.tend_pins(false).await, services.tables.sweep().await);
     }
 }

@@ -1,23 +1,32 @@
 //! Cloakroom keeps sensitive columns tokenized inside encrypted files, and shows each user only what their
 //! policy allows.
 //!
-//! Open a [`Gateway`] on a [`Home`], and do everything through a [`Session`].
+//! With the root key, open a [`Gateway`] on a [`Home`], and do everything through a [`Session`]. Without it, use a
+//! [`Client`] of a running gateway, which also plugs into DataFusion.
 
+mod audit;
 mod catalog;
 pub mod cli;
+mod client;
 mod error;
 mod files;
 mod gateway;
+mod identity;
 mod names;
 mod protect;
+mod server;
 mod session;
 mod sql;
+mod tables;
+mod wire;
 
-pub use catalog::{Creation, Home};
+pub use catalog::{Creation, Home, Verified};
+pub use client::{Client, Login};
 pub use cloakroom_formats as formats;
-pub use error::{Error, Result};
+pub use error::{Error, Fault, Result};
 pub use files::{Input, TextSettings};
 pub use gateway::Gateway;
 pub use protect::{Decision, Destination, Output, Progress, Report, Rules, ScanReport, Target, scan};
-pub use session::{Converter, Session};
-pub use sql::{Outcome, Rows, Statement};
+pub use server::{Server, ServerOptions};
+pub use session::{Conversion, Plan, Session};
+pub use sql::{Direction, Done, Limits, Outcome, Parameter, QueryOptions, Rows, Script, Statement};

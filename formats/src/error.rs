@@ -47,6 +47,14 @@ impl Error {
         }
     }
 
+    /// Whether the storage failed, as opposed to what it holds.
+    pub fn is_io(&self) -> bool {
+        match self {
+            Self::InFile { cause, .. } => cause.is_io(),
+            other => matches!(other, Self::Io(_)),
+        }
+    }
+
     pub(crate) fn unreadable(cause: impl Display) -> Self {
         Self::Unreadable(scrub(&cause.to_string()))
     }

@@ -10,20 +10,20 @@ mod orc;
 mod output;
 mod parallel;
 mod parquet;
-mod pending;
 mod registry;
 mod source;
+pub mod storage;
 mod text;
 mod types;
 
-pub use encryption::{DataKey, ForeignKeys, Spool, own_keyring};
+pub use encryption::{DataKey, ForeignKeys, ScratchFile, Spool, own_keyring};
 pub use error::{Error, Result, scrub};
 pub use input::{BATCH_ROWS, Batches, ColumnStats, InputFile, InputFormat, ReadOptions, Selection, Split, read_split};
 pub use output::{Codec, OutputFormat, Part, Parts, Sink, WriteSpec, write_file};
 pub use parallel::{Pace, in_order};
-pub use pending::{PendingFile, sync_folder};
 pub use registry::{Formats, Identified};
 pub use source::{LocalFile, MemoryFile, Source};
+pub use storage::{PendingFile, sync_folder};
 pub use text::{CsvWriter, RejectedRow, Rejects, TextOptions, declared_field, is_declared, was_inferred};
 pub use types::{conform, map_leaves};
 

@@ -24,6 +24,17 @@ pub trait Source: Send + Sync {
         Ok(None)
     }
 
+    /// Where each read is costly, gets these ranges at once, for a reader that would take them in small steps.
+    /// Elsewhere it gives nothing.
+    fn read_ahead(&self, _ranges: &[Range<u64>]) -> Result<Vec<Bytes>> {
+        Ok(Vec::new())
+    }
+
+    /// Differs once the file under this name has other content.
+    fn stamp(&self) -> String {
+        self.size().to_string()
+    }
+
     /// Up to `most` bytes from `start`.
     fn read_some(&self, start: u64, most: u64) -> Result<Bytes> {
         self.read(start..self.size().min(start.saturating_add(most)))
@@ -76,11 +87,53 @@ impl Source for LocalFile {
     }
 
     fn read_beside(&self, prefix: &str, suffix: &str) -> Result<Option<Vec<u8>>> {
-        let mut name = std::ffi::OsString::from(prefix);
-        name.extend([self.path.file_name().unwrap_or_default(), suffix.as_ref()]);
-        match fs::read(self.path.with_file_name(name)) {
-            Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::InvalidFilename) => Ok(None),
-            read => Ok(Some(read?)),
+        read_beside(&self.path, prefix, suffix)
+    }
+
+    fn stamp(&self) -> String {
+        format!("{:?}", self.stamp)
+    }
+}
+
+pub(crate) fn read_beside(path: &Path, prefix: &str, suffix: &str) -> Result<Option<Vec<u8>>> {
+    let mut name = std::ffi::OsString::from(prefix);
+    name.extend([path.file_name().unwrap_or_default(), suffix.as_ref()]);
+    crate::storage::read_small(&path.with_file_name(name))
+}
+
+/// A source with some of its ranges read ahead.
+pub(crate) struct Prefetched {
+    source: Arc<dyn Source>,
+    /// Each after its start.
+    stretches: Vec<(u64, Bytes)>,
+}
+
+impl Prefetched {
+    pub fn over(source: &Arc<dyn Source>, ranges: &[Range<u64>]) -> Result<Arc<dyn Source>> {
+        let stretches: Vec<_> = ranges.iter().map(|range| range.start).zip(source.read_ahead(ranges)?).collect();
+        Ok(if stretches.is_empty() {
+            Arc::clone(source)
+        } else {
+            Arc::new(Self { source: Arc::clone(source), stretches })
+        })
+    }
+}
+
+impl Source for Prefetched {
+    fn name(&self) -> &str {
+        self.source.name()
+    }
+
+    fn size(&self) -> u64 {
+        self.source.size()
+    }
+
+    fn read(&self, range: Range<u64>) -> Result<Bytes> {
+        checked_len(&range, self.size())?;
+        let holds = |(start, bytes): &&(u64, Bytes)| *start <= range.start && range.end <= start + bytes.len() as u64;
+        match self.stretches.iter().find(holds) {
+            Some((start, bytes)) => Ok(bytes.slice((range.start - start) as usize..(range.end - start) as usize)),
+            None => self.source.read(range),
         }
     }
 }

@@ -25,6 +25,7 @@ pub struct Protected<'a> {
 }
 
 /// Proof that a policy decision allowed a table to be read, and how.
+#[derive(Debug)]
 #[non_exhaustive]
 pub struct TableAccess<M> {
     pub rows: Rows,
@@ -91,15 +92,23 @@ impl<M: Clone + Ord> Access<M> {
             return None;
         }
         let rows = if self.operator { Rows::All } else { self.rows(table.name, |_| true)? };
-        let hidden = self.live(Effect::Deny, Privilege::Select).filter_map(|denial| match &denial.key.scope {
-            Scope::Table { name, path } if name == table.name => path.first().cloned(),
-            _ => None,
-        });
         let column = |column: &Protected| ColumnAccess {
             view: self.view(table.name, column, &rows),
             lookup: self.allows(Privilege::Lookup, |scope| covers(scope, table.name, column)),
         };
-        Some(TableAccess { hidden: hidden.collect(), columns: table.protected.iter().map(column).collect(), rows })
+        Some(TableAccess {
+            hidden: self.hidden_columns(table.name),
+            columns: table.protected.iter().map(column).collect(),
+            rows,
+        })
+    }
+
+    pub fn hidden_columns(&self, table: &str) -> BTreeSet<String> {
+        let hidden = self.live(Effect::Deny, Privilege::Select).filter_map(|denial| match &denial.key.scope {
+            Scope::Table { name, path } if name == table => path.first().cloned(),
+            _ => None,
+        });
+        hidden.collect()
     }
 
     pub fn tokenize(&self, element: &str) -> Option<MayTokenize> {
@@ -135,6 +144,15 @@ impl<M: Clone + Ord> Access<M> {
     /// An administrator may change the policy. That alone reveals nothing.
     pub fn is_administrator(&self) -> bool {
         self.allows(Privilege::Admin, |scope| *scope == Scope::Everything)
+    }
+
+    pub fn may_create(&self) -> bool {
+        self.is_administrator() || self.allows(Privilege::Create, |scope| *scope == Scope::Everything)
+    }
+
+    /// For INSERT, UPDATE and DELETE.
+    pub fn may_write(&self, privilege: Privilege, table: &str) -> bool {
+        self.allows(privilege, |scope| scope.is_in_table(table))
     }
 
     pub fn administers(&self, element: &str) -> bool {

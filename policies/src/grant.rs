@@ -28,7 +28,7 @@ pub enum Effect {
     Deny,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Privilege {
     Select,
@@ -36,6 +36,17 @@ pub enum Privilege {
     Tokenize,
     Lookup,
     Admin,
+    Insert,
+    Update,
+    Delete,
+    Create,
+}
+
+impl Privilege {
+    /// Whether it is about a table's rows, and so is for the table's owner to grant.
+    pub fn is_on_rows(self) -> bool {
+        matches!(self, Self::Select | Self::Insert | Self::Update | Self::Delete)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]

@@ -9,4 +9,4 @@ mod policy;
 
 pub use access::{Access, ColumnAccess, MayReveal, MayTokenize, Protected, Rows, TableAccess, TableFacts, View};
 pub use grant::{Effect, Grant, GrantKey, Privilege, Scope};
-pub use policy::{Policy, Principal, PrincipalKind};
+pub use policy::{Password, Policy, Principal, PrincipalKind};

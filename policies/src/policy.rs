@@ -2,7 +2,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Access, Grant};
+use crate::{Access, Grant, Privilege};
 
 /// Users, roles, and what is granted to them.
 #[derive(Clone)]
@@ -20,7 +20,22 @@ pub struct Principal {
     pub roles: BTreeSet<String>,
     /// What `user_attr` returns.
     pub attributes: BTreeMap<String, String>,
-    pub password_hash: Option<String>,
+    pub password: Option<Password>,
+    pub disabled: bool,
+    /// Values for each element and day, where that is not the default.
+    pub quotas: BTreeMap<Privilege, u64>,
+}
+
+/// Neither form lets its holder log in.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Password {
+    /// Argon2, as a PHC string.
+    pub hash: String,
+    /// For SCRAM-SHA-256. The salt is random, so it also tells this password from every other.
+    pub salt: [u8; 16],
+    pub iterations: usize,
+    pub stored_key: Vec<u8>,
+    pub server_key: Vec<u8>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -32,7 +47,8 @@ pub enum PrincipalKind {
 
 impl Principal {
     pub fn new(name: &str, kind: PrincipalKind) -> Self {
-        Self { name: name.to_owned(), kind, roles: BTreeSet::new(), attributes: BTreeMap::new(), password_hash: None }
+        let (roles, attributes, quotas) = Default::default();
+        Self { name: name.to_owned(), kind, roles, attributes, password: None, disabled: false, quotas }
     }
 }
 
@@ -43,9 +59,9 @@ impl<M> Default for Policy<M> {
 }
 
 impl<M: Clone + Ord> Policy<M> {
-    /// What `user` may do at the time `now`, in seconds since 1970. `None` if there is no such user.
+    /// What `user` may do at the time `now`, in seconds since 1970. `None` if there is no such user, or they are disabled.
     pub fn access(&self, user: &str, now: i64) -> Option<Access<M>> {
-        self.principal(user).filter(|principal| principal.kind == PrincipalKind::User)?;
+        self.principal(user).filter(|principal| principal.kind == PrincipalKind::User && !principal.disabled)?;
         Some(Access::of_user(self, user, now))
     }
 

@@ -4,6 +4,7 @@ use arrow::datatypes::SchemaRef;
 use cloakroom_keys::Keyring;
 use cloakroom_tokens::{Element, Scheme};
 use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
 
 use crate::Result;
 
@@ -22,6 +23,15 @@ pub struct Protection {
     pub element: String,
     pub key_version: u32,
     pub scheme: Scheme,
+}
+
+impl Layout {
+    /// Of the columns' names, types and protections.
+    pub fn digest(&self) -> Result<String> {
+        let columns: Vec<_> =
+            self.schema.fields().iter().map(|field| (field.name(), field.data_type().to_string())).collect();
+        Ok(hex::encode(Sha256::digest(serde_json::to_vec(&(columns, &self.protections))?)))
+    }
 }
 
 pub fn key_name(element: &str) -> String {

@@ -1,13 +1,20 @@
-//! The catalog holds all shared state: the wrapped keyring, elements, tables and the policy.
+//! The catalog holds all shared state: the wrapped keyring, elements, tables, the policy, the use of quotas, the
+//! snapshots that readers hold, and the audit log's blocks.
 
+mod database;
 mod home;
 mod layout;
+mod ledger;
+mod pins;
 mod state;
 mod store;
 mod table;
+mod usage;
 
 pub use home::{Creation, Home};
 pub use layout::{Layout, Protection};
-pub use state::{Change, ElementDefinition, Record, RecordId, State};
+pub use ledger::{Lines, Verified};
+pub use pins::Pin;
+pub use state::{ApiKey, Change, ElementDefinition, Record, RecordId, State};
 pub use store::Catalog;
-pub use table::{Attachment, Storage, StoredFile, Table};
+pub use table::{AUDIT_TABLE, Attachment, Load, Retired, Storage, StoredFile, Table};

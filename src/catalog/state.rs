@@ -1,5 +1,5 @@
 use std::collections::{BTreeMap, HashMap};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use cloakroom_keys::{Key, Keyring};
 use cloakroom_policies::{Grant, Policy, Principal};
@@ -7,9 +7,11 @@ use cloakroom_tokens::{ColumnPlan, Element, Mask, Scheme};
 use serde::{Deserialize, Serialize};
 
 use super::layout::{build_element, key_name};
-use super::{Layout, Protection, Table};
+use super::{Layout, Lines, Protection, Table};
+use crate::error::lock;
 use crate::{Error, Result};
 
+pub const CATALOG_KEY: &str = "catalog";
 pub const SHIFT_KEY: &str = "shift";
 
 /// The catalog at one moment.
@@ -19,7 +21,22 @@ pub struct State {
     pub elements: BTreeMap<String, ElementDefinition>,
     pub tables: BTreeMap<String, Arc<Table>>,
     pub policy: Policy<Mask>,
+    /// By id.
+    pub api_keys: BTreeMap<String, ApiKey>,
+    catalog_key: Arc<Key>,
     ready: ReadyElements,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct ApiKey {
+    /// Random. The key starts with it.
+    pub id: String,
+    pub name: String,
+    pub user: String,
+    /// The SHA-256 of the whole key, which is too random to need a slow hash.
+    pub digest: [u8; 32],
+    pub created: i64,
+    pub until: Option<i64>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -38,6 +55,7 @@ pub enum Record {
     Table(Arc<Table>),
     Principal(Principal),
     Grant(Grant<Mask>),
+    ApiKey(ApiKey),
 }
 
 #[derive(Clone, Serialize)]
@@ -47,9 +65,12 @@ pub enum RecordId {
     Table(String),
     Principal(String),
     Grant(Grant<Mask>),
+    ApiKey(String),
 }
 
 pub enum Change {
+    /// Audit records that are committed with the other changes.
+    Log(Lines),
     Put(Record),
     Remove(RecordId),
     /// Takes the element's key from the keyring of a draft, which is a copy of the state.
@@ -78,20 +99,23 @@ impl Record {
             Self::Table(table) => RecordId::Table(table.name.clone()),
             Self::Principal(principal) => RecordId::Principal(principal.name.clone()),
             Self::Grant(grant) => RecordId::Grant(grant.clone()),
+            Self::ApiKey(key) => RecordId::ApiKey(key.id.clone()),
         }
     }
 }
 
 impl State {
-    pub(super) fn new(keyring: Keyring) -> Self {
-        let (elements, tables) = Default::default();
-        Self {
-            keyring: Arc::new(keyring),
-            elements,
-            tables,
-            policy: Policy::default(),
-            ready: ReadyElements::default(),
-        }
+    pub(super) fn new(keyring: Keyring) -> Result<Self> {
+        let (elements, policy, api_keys, ready) = Default::default();
+        let catalog_key = Arc::new(keyring.get(CATALOG_KEY, 1)?.key.derive("catalog"));
+        let audit = Table::of_audit();
+        let tables = [(audit.name.clone(), Arc::new(audit))].into();
+        Ok(Self { keyring: Arc::new(keyring), elements, tables, policy, api_keys, catalog_key, ready })
+    }
+
+    /// A key for one purpose of the catalog's own, which every gateway derives alike.
+    pub fn subkey(&self, purpose: &str) -> Key {
+        self.catalog_key.derive(purpose)
     }
 
     pub fn definition(&self, name: &str) -> Result<&ElementDefinition> {
@@ -136,6 +160,9 @@ impl State {
             Change::Remove(RecordId::Table(name)) => drop(self.tables.remove(&name)),
             Change::Remove(RecordId::Principal(name)) => self.policy.remove_principal(&name),
             Change::Remove(RecordId::Grant(grant)) => self.policy.remove_grant(&grant),
+            Change::Put(Record::ApiKey(key)) => drop(self.api_keys.insert(key.id.clone(), key)),
+            Change::Remove(RecordId::ApiKey(id)) => drop(self.api_keys.remove(&id)),
+            Change::Log(_) => {}
             Change::AddKey { draft, element, version } => {
                 if !Arc::make_mut(&mut self.keyring).adopt(&draft, &key_name(&element), version) {
                     return Err(Error::Conflict(format!("the element {element}")));
@@ -146,7 +173,7 @@ impl State {
     }
 
     fn ready(&self, name: &str, key_version: u32, scheme: &Scheme) -> Result<Arc<Element>> {
-        let mut ready = self.ready.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut ready = lock(&self.ready.0);
         let key = (name.to_owned(), key_version);
         if let Some(element) = ready.get(&key) {
             return Ok(Arc::clone(element));

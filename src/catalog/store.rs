@@ -3,37 +3,31 @@
 //! Each record is encrypted, under an id that says nothing. The head row seals a digest of all records and of
 //! the keyring, so a record that was edited, added, removed or put back from an older copy is noticed.
 
-use std::path::Path;
-use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
 
 use cloakroom_formats::DataKey;
 use cloakroom_keys::{Key, Keyring, RootKey};
 use cloakroom_tokens::{BUILT_IN_ELEMENTS, Scheme};
-use percent_encoding::{NON_ALPHANUMERIC, percent_encode};
-use sqlx::{AnyConnection, Connection, Row};
-use tokio::sync::Mutex;
+use sqlx::{AnyConnection, Row};
 
-use super::state::SHIFT_KEY;
+use super::database::Database;
+use super::ledger::Ledger;
+use super::state::{CATALOG_KEY, SHIFT_KEY};
 use super::{Change, Record, RecordId, State};
-use crate::error::refuse;
+use crate::error::{lock, refuse};
 use crate::{Error, Result};
 
 const FORMAT: i64 = 1;
-const CATALOG_KEY: &str = "catalog";
-
-const SETTINGS: &str = "PRAGMA busy_timeout = 60000; PRAGMA synchronous = EXTRA; PRAGMA trusted_schema = OFF";
-const TABLES: &str = "CREATE TABLE head (format BIGINT NOT NULL, keyring BLOB NOT NULL, seal BLOB NOT NULL);
-                      CREATE TABLE records (id TEXT PRIMARY KEY, body BLOB NOT NULL)";
-/// Takes the write lock at once, so that what a commit reads cannot change under it.
-const BEGIN_WRITE: &str = "BEGIN IMMEDIATE";
-
-pub struct Database(Mutex<AnyConnection>);
 
 pub struct Catalog {
-    database: Database,
+    pub(super) database: Database,
+    pub(super) ledger: Ledger,
     root: Box<dyn RootKey>,
-    /// Locked only while the database is.
-    latest: Mutex<Option<Loaded>>,
+    latest: Mutex<Arc<Loaded>>,
+    checks_begun: AtomicU64,
+    /// The number of the last check that succeeded, and what it found.
+    checked: tokio::sync::Mutex<(u64, Arc<State>)>,
 }
 
 struct Loaded {
@@ -44,79 +38,107 @@ struct Loaded {
     digest: [u8; 32],
 }
 
-impl Database {
-    pub async fn connect(file: &Path) -> Result<Self> {
-        sqlx::any::install_default_drivers();
-        let path = std::path::absolute(file)?;
-        let url = format!("sqlite:{}", percent_encode(path.as_os_str().as_encoded_bytes(), NON_ALPHANUMERIC));
-        let mut connection = AnyConnection::connect(&url).await?;
-        sqlx::raw_sql(SETTINGS).execute(&mut connection).await?;
-        Ok(Self(Mutex::new(connection)))
-    }
-
-    pub async fn has_keyring(&self) -> Result<bool> {
-        Ok(sqlx::query("SELECT 1 FROM sqlite_master LIMIT 1")
-            .fetch_optional(&mut *self.0.lock().await)
-            .await?
-            .is_some())
-    }
-
-    /// Commits a new keyring, with the built-in elements.
-    pub async fn create(&self, root: &dyn RootKey) -> Result<()> {
+impl Catalog {
+    /// Commits a new keyring, with the built-in elements. `prepare` is told its id first.
+    pub(super) async fn create(
+        database: &Database,
+        root: &dyn RootKey,
+        prepare: impl FnOnce(&str) -> Result<()>,
+    ) -> Result<()> {
         let mut keyring = Keyring::new()?;
         for name in [CATALOG_KEY, DataKey::WRAPPING_KEY, SHIFT_KEY] {
             keyring.add(name, None)?;
         }
-        let (mut draft, mut changes) = (State::new(keyring.clone()), Vec::new());
+        let (mut draft, mut changes) = (State::new(keyring.clone())?, Vec::new());
         for (name, scheme) in BUILT_IN_ELEMENTS {
             changes.extend(draft.define(name, Scheme::new(scheme, [])?, None)?);
         }
-        let mut connection = self.0.lock().await;
-        let mut transaction = connection.begin_with(BEGIN_WRITE).await?;
-        sqlx::raw_sql(TABLES).execute(&mut *transaction).await?;
-        let empty = Loaded {
-            state: Arc::new(State::new(keyring)),
-            wrapped_keyring: Vec::new(),
-            seal: Vec::new(),
-            digest: [0; 32],
-        };
-        write(&mut transaction, root, empty, changes).await?;
-        Ok(transaction.commit().await?)
-    }
-}
-
-impl Catalog {
-    pub async fn open(database: Database, root: Box<dyn RootKey>) -> Result<Self> {
-        let catalog = Self { database, root, latest: Mutex::default() };
-        catalog.state().await?;
-        Ok(catalog)
-    }
-
-    /// The catalog as it is now, verified.
-    pub async fn state(&self) -> Result<Arc<State>> {
-        let (mut connection, mut latest) = (self.database.0.lock().await, self.latest.lock().await);
-        let mut transaction = connection.begin().await?;
-        let loaded = load(&mut transaction, &*self.root, latest.take()).await?;
+        let Some(mut transaction) = database.create().await? else { return Ok(()) };
+        prepare(keyring.id())?;
+        let state = Arc::new(State::new(keyring)?);
+        let ledger = Ledger::new(&state);
+        ledger.start(&mut transaction.connection).await?;
+        let empty = Loaded { state, wrapped_keyring: Vec::new(), seal: Vec::new(), digest: [0; 32] };
+        write(&mut transaction.connection, root, &empty, changes).await?;
         transaction.commit().await?;
-        Ok(Arc::clone(&latest.insert(loaded).state))
+        database.consolidate().await
+    }
+
+    pub(super) async fn open(database: Database, root: Box<dyn RootKey>) -> Result<Self> {
+        let mut transaction = database.read().await?;
+        let loaded = load(&mut transaction.connection, &*root, None).await?;
+        transaction.commit().await?;
+        let (ledger, checked) = (Ledger::new(&loaded.state), (0, Arc::clone(&loaded.state)).into());
+        Ok(Self { database, ledger, root, latest: Mutex::new(loaded), checks_begun: AtomicU64::new(0), checked })
+    }
+
+    /// The catalog as it is now, verified. Callers that wait together share a check that began after they asked.
+    pub async fn state(&self) -> Result<Arc<State>> {
+        let begun_before = self.checks_begun.load(Ordering::SeqCst);
+        let mut checked = self.checked.lock().await;
+        if checked.0 <= begun_before {
+            let number = self.checks_begun.fetch_add(1, Ordering::SeqCst) + 1;
+            let (seal, mut loaded) = (self.database.seal().await, Arc::clone(&lock(&self.latest)));
+            if seal.as_ref() != Some(&loaded.seal) {
+                let mut transaction = self.database.read().await?;
+                loaded = load(&mut transaction.connection, &*self.root, Some(loaded)).await?;
+                transaction.commit().await?;
+                *lock(&self.latest) = Arc::clone(&loaded);
+            }
+            *checked = (number, Arc::clone(&loaded.state));
+        }
+        Ok(Arc::clone(&checked.1))
+    }
+
+    /// The catalog as it was last seen. Never a basis for allowing anything.
+    pub fn last_seen(&self) -> Arc<State> {
+        Arc::clone(&lock(&self.latest).state)
     }
 
     /// Decides on changes from the current state and commits them, all or none, with no writer in between.
     pub async fn commit<T>(&self, decide: impl FnOnce(&Arc<State>) -> Result<(Vec<Change>, T)>) -> Result<T> {
-        let (mut connection, mut latest) = (self.database.0.lock().await, self.latest.lock().await);
-        let mut transaction = connection.begin_with(BEGIN_WRITE).await?;
-        let mut loaded = load(&mut transaction, &*self.root, latest.take()).await?;
-        let (changes, outcome) = decide(&loaded.state)?;
+        self.commit_seeing_pins(false, |state, _| decide(state)).await
+    }
+
+    pub async fn close(&self) -> Result<()> {
+        self.database.close().await
+    }
+
+    pub(super) async fn commit_seeing_pins<T>(
+        &self,
+        wants_pins: bool,
+        decide: impl FnOnce(&Arc<State>, Vec<super::Pin>) -> Result<(Vec<Change>, T)>,
+    ) -> Result<T> {
+        let mut transaction = self.database.write().await?;
+        let known = Arc::clone(&lock(&self.latest));
+        let mut loaded = load(&mut transaction.connection, &*self.root, Some(known)).await?;
+        let pins = if wants_pins { super::pins::live(&mut transaction.connection).await? } else { Vec::new() };
+        let (all, outcome) = match decide(&loaded.state, pins) {
+            Ok(decided) => decided,
+            Err(refusal) => return transaction.commit().await.and(Err(refusal)),
+        };
+        let mut changes = Vec::new();
+        for change in all {
+            match change {
+                Change::Log(lines) => self.ledger.append(&mut transaction.connection, &lines).await?,
+                other => changes.push(other),
+            }
+        }
+        let adds_keys = changes.iter().any(|change| matches!(change, Change::AddKey { .. }));
         if !changes.is_empty() {
-            loaded = write(&mut transaction, &*self.root, loaded, changes).await?;
+            loaded = write(&mut transaction.connection, &*self.root, &loaded, changes).await?;
         }
         transaction.commit().await?;
-        *latest = Some(loaded);
+        *lock(&self.latest) = loaded;
+        if adds_keys {
+            // The commit is durable already, so a failure here must not be reported as its own.
+            let _ = self.database.consolidate().await;
+        }
         Ok(outcome)
     }
 }
 
-async fn load(connection: &mut AnyConnection, root: &dyn RootKey, known: Option<Loaded>) -> Result<Loaded> {
+async fn load(connection: &mut AnyConnection, root: &dyn RootKey, known: Option<Arc<Loaded>>) -> Result<Arc<Loaded>> {
     let tampered = || Error::Tampered("the catalog".into());
     let heads = sqlx::query("SELECT format, keyring, seal FROM head").fetch_all(&mut *connection).await?;
     let [head] = &heads[..] else { return Err(tampered()) };
@@ -127,8 +149,8 @@ async fn load(connection: &mut AnyConnection, root: &dyn RootKey, known: Option<
     if let Some(known) = known.filter(|known| known.seal == seal) {
         return Ok(known);
     }
-    let mut state = State::new(Keyring::unwrap(root, &wrapped_keyring)?);
-    let (keys, mut digest) = (Keys::of(&state.keyring)?, [0; 32]);
+    let mut state = State::new(Keyring::unwrap(root, &wrapped_keyring)?)?;
+    let (keys, mut digest) = (Keys::of(&state), [0; 32]);
     for row in sqlx::query("SELECT id, body FROM records").fetch_all(connection).await? {
         let (id, body): (String, Vec<u8>) = (row.try_get(0)?, row.try_get(1)?);
         keys.toggle(&mut digest, &body);
@@ -138,23 +160,22 @@ async fn load(connection: &mut AnyConnection, root: &dyn RootKey, known: Option<
         state.apply(Change::Put(serde_json::from_slice(&json).map_err(unknown)?))?;
     }
     keys.head.verify(&[&digest[..], &wrapped_keyring].concat(), &seal).map_err(|_| tampered())?;
-    Ok(Loaded { state: Arc::new(state), wrapped_keyring, seal, digest })
+    Ok(Arc::new(Loaded { state: Arc::new(state), wrapped_keyring, seal, digest }))
 }
 
 async fn write(
     connection: &mut AnyConnection,
     root: &dyn RootKey,
-    loaded: Loaded,
+    loaded: &Loaded,
     changes: Vec<Change>,
-) -> Result<Loaded> {
-    let Loaded { state, mut wrapped_keyring, mut digest, .. } = loaded;
-    let mut state = Arc::unwrap_or_clone(state);
-    let (keys, mut new_keys) = (Keys::of(&state.keyring)?, false);
+) -> Result<Arc<Loaded>> {
+    let (mut state, mut digest) = (State::clone(&loaded.state), loaded.digest);
+    let (keys, mut new_keys) = (Keys::of(&state), false);
     for change in changes {
         let (id, record) = match &change {
             Change::Put(record) => (Some(keys.id(&record.id())?), Some(record)),
             Change::Remove(id) => (Some(keys.id(id)?), None),
-            Change::AddKey { .. } => (None, None),
+            Change::AddKey { .. } | Change::Log(_) => (None, None),
         };
         new_keys |= id.is_none();
         if let Some(id) = id {
@@ -174,9 +195,7 @@ async fn write(
         }
         state.apply(change)?;
     }
-    if new_keys {
-        wrapped_keyring = state.keyring.wrap(root)?;
-    }
+    let wrapped_keyring = if new_keys { state.keyring.wrap(root)? } else { loaded.wrapped_keyring.clone() };
     let seal = keys.head.sign(&[&digest[..], &wrapped_keyring].concat()).to_vec();
     sqlx::query("DELETE FROM head").execute(&mut *connection).await?;
     sqlx::query("INSERT INTO head VALUES ($1, $2, $3)")
@@ -185,7 +204,7 @@ async fn write(
         .bind(&seal)
         .execute(connection)
         .await?;
-    Ok(Loaded { state: Arc::new(state), wrapped_keyring, seal, digest })
+    Ok(Arc::new(Loaded { state: Arc::new(state), wrapped_keyring, seal, digest }))
 }
 
 struct Keys {
@@ -196,22 +215,17 @@ struct Keys {
 }
 
 impl Keys {
-    fn of(keyring: &Keyring) -> Result<Self> {
-        let key = &keyring.get(CATALOG_KEY, 1)?.key;
-        Ok(Self {
-            records: key.derive("records"),
-            ids: key.derive("ids"),
-            digest: key.derive("digest"),
-            head: key.derive("head"),
-        })
+    fn of(state: &State) -> Self {
+        let [records, ids, digest, head] = ["records", "ids", "digest", "head"].map(|purpose| state.subkey(purpose));
+        Self { records, ids, digest, head }
     }
 
     fn id(&self, id: &RecordId) -> Result<String> {
-        Ok(hex::encode(&self.ids.sign(&serde_json::to_vec(id).map_err(std::io::Error::from)?)[..16]))
+        Ok(hex::encode(&self.ids.sign(&serde_json::to_vec(id)?)[..16]))
     }
 
     fn seal(&self, id: &str, record: &Record) -> Result<Vec<u8>> {
-        Ok(self.records.seal(id.as_bytes(), &serde_json::to_vec(record).map_err(std::io::Error::from)?)?)
+        Ok(self.records.seal(id.as_bytes(), &serde_json::to_vec(record)?)?)
     }
 
     /// Adds a record to the digest, or takes it out.

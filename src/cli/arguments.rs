@@ -1,12 +1,19 @@
+use std::net::{SocketAddr, ToSocketAddrs};
 use std::path::PathBuf;
+use std::time::Duration;
 
+use bytesize::ByteSize;
 use clap::{ArgGroup, Args, Parser, Subcommand, ValueEnum};
 use cloakroom_formats::Codec;
 
 const ENVIRONMENT: &str = "\
 Environment:
   CLOAKROOM_HOME      The folder of the catalog and tables [default: ~/.local/share/cloakroom]
-  CLOAKROOM_ROOT_KEY  The root key's file [default: ~/.config/cloakroom/root.key]";
+  CLOAKROOM_ROOT_KEY  The root key's file [default: ~/.config/cloakroom/root.key]
+  CLOAKROOM_CATALOG   A postgres:// URL, for a catalog that several gateways share
+  CLOAKROOM_TABLES    A folder or an s3:// prefix for the tables' files
+  CLOAKROOM_URL       A running gateway, to which sql, tokenize, detokenize and audit then go, with
+                      CLOAKROOM_API_KEY, or CLOAKROOM_USER and CLOAKROOM_PASSWORD; and CLOAKROOM_CA_CERT to trust";
 
 const PROTECT_EXAMPLES: &str = "\
 Examples:
@@ -76,7 +83,13 @@ pub enum Command {
         output: Rendering,
         #[command(flatten)]
         user: User,
+        #[command(flatten)]
+        resources: Resources,
     },
+    /// Serve HTTP, Postgres wire and Flight SQL to users who log in
+    Serve(Serve),
+    /// Search, follow or verify the audit log
+    Audit(Audit),
     /// Work with keys
     #[command(subcommand)]
     Keys(KeysCommand),
@@ -95,7 +108,94 @@ pub struct User {
     pub name: Option<String>,
 }
 
-#[derive(Clone, Copy, ValueEnum)]
+#[derive(Args)]
+pub struct Resources {
+    /// Memory for the sorts, joins and groupings of all running queries
+    #[arg(long, value_name = "SIZE", default_value = "4GiB")]
+    pub memory: ByteSize,
+    /// Space for their encrypted temporary files
+    #[arg(long, value_name = "SIZE", default_value = "100GiB")]
+    pub spill: ByteSize,
+}
+
+#[derive(Args)]
+pub struct Serve {
+    /// Where to listen for HTTP, or `off`
+    #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1:8700", value_parser = address)]
+    pub http: Address,
+    /// Where to listen for Postgres clients, or `off`
+    #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1:8701", value_parser = address)]
+    pub postgres: Address,
+    /// Where to listen for Flight SQL, or `off`
+    #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1:8702", value_parser = address)]
+    pub flight: Address,
+    /// A PEM certificate chain, which any address but loopback needs
+    #[arg(long, value_name = "FILE", requires = "tls_key")]
+    pub tls_cert: Option<PathBuf>,
+    /// Its PEM private key
+    #[arg(long, value_name = "FILE", requires = "tls_cert")]
+    pub tls_key: Option<PathBuf>,
+    /// The most open connections
+    #[arg(long, value_name = "N", default_value = "1000", value_parser = clap::value_parser!(u32).range(1..=1_000_000))]
+    pub connections: u32,
+    #[command(flatten)]
+    pub resources: Resources,
+    /// The longest time from a statement's start to its last row
+    #[arg(long, value_name = "TIME", default_value = "1h", value_parser = at_most(30 * 24))]
+    pub statement_timeout: Duration,
+    /// How long a client may leave a result unread, or a request unfinished
+    #[arg(long, value_name = "TIME", default_value = "5m", value_parser = at_most(24))]
+    pub stall_timeout: Duration,
+    /// How long bearer tokens, tickets and loads last
+    #[arg(long, value_name = "TIME", default_value = "1h", value_parser = at_most(24))]
+    pub token_lifetime: Duration,
+    /// For one parent process: print the URL and an API key as JSON, and stop when standard input closes
+    #[arg(long)]
+    pub private: bool,
+    /// With --private, give the key of this user, not the operator's
+    #[arg(long = "as", value_name = "USER", requires = "private")]
+    pub user: Option<String>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Address(pub Option<SocketAddr>);
+
+#[derive(Args)]
+pub struct Audit {
+    /// Check every record against the chain, and print the last link
+    #[arg(long, exclusive = true)]
+    pub verify: bool,
+    /// Only this user's records
+    #[arg(long)]
+    pub user: Option<String>,
+    #[arg(long, value_parser = ["login", "statement", "reveal", "change", "tokenize", "detokenize", "load", "protect", "unprotect", "attach", "file_key"])]
+    pub action: Option<String>,
+    #[arg(long, value_parser = ["ok", "denied", "failed", "cancelled", "started"])]
+    pub outcome: Option<String>,
+    /// Only the records that name this table
+    #[arg(long)]
+    pub table: Option<String>,
+    /// A date, a time, or an age such as 15m
+    #[arg(long, value_name = "TIME", value_parser = moment)]
+    pub since: Option<String>,
+    /// A date, a time, or an age
+    #[arg(long, value_name = "TIME", value_parser = moment)]
+    pub until: Option<String>,
+    /// Only the newest records that match
+    #[arg(long, value_name = "N")]
+    pub last: Option<u32>,
+    /// Go on as records arrive
+    #[arg(long, short, conflicts_with = "until")]
+    pub follow: bool,
+    /// How to print the records
+    #[arg(long, short, value_enum, default_value = "table")]
+    pub output: Rendering,
+    /// Read as this user, not as the operator
+    #[arg(long = "as", value_name = "USER")]
+    pub reader: Option<String>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 pub enum Rendering {
     Table,
     Csv,
@@ -242,6 +342,35 @@ fn pair(text: &str) -> Result<(String, String), &'static str> {
     text.rsplit_once('=')
         .map(|(column, value)| (column.to_owned(), value.to_owned()))
         .ok_or("it needs an = between the column and what follows")
+}
+
+fn address(text: &str) -> Result<Address, &'static str> {
+    let found = || text.to_socket_addrs().ok()?.min_by_key(SocketAddr::is_ipv6);
+    if text == "off" {
+        Ok(Address(None))
+    } else {
+        found().map(|found| Address(Some(found))).ok_or("it must be HOST:PORT, or `off`")
+    }
+}
+
+fn at_most(hours: u64) -> impl Fn(&str) -> Result<Duration, String> + Clone {
+    move |text| {
+        let time = humantime::parse_duration(text).map_err(|error| error.to_string())?;
+        if time.is_zero() || time.as_secs() > hours * 3600 {
+            Err(format!("it must be above zero, and at most {hours}h"))
+        } else {
+            Ok(time)
+        }
+    }
+}
+
+/// In UTC, as SQL spells it.
+fn moment(text: &str) -> Result<String, &'static str> {
+    let ago = |age| chrono::Utc::now().checked_sub_signed(chrono::Duration::from_std(age).ok()?);
+    let moment = arrow::compute::kernels::cast_utils::string_to_datetime(&chrono::Utc, text)
+        .ok()
+        .or_else(|| ago(humantime::parse_duration(text).ok()?));
+    moment.map(|moment| moment.naive_utc().to_string()).ok_or("it must be a date, a time, or an age such as 15m")
 }
 
 fn delimiter(text: &str) -> Result<char, &'static str> {

@@ -7,8 +7,9 @@ use std::path::{Path, PathBuf};
 use cloakroom_formats::Formats;
 
 use super::arguments::Rendering;
+use super::backend::Backend;
 use super::sql::script;
-use crate::{Creation, Error, Gateway, Home, Input, Result, Rules, Statement, Target};
+use crate::{Creation, Error, Gateway, Home, Input, Limits, Result, Rules, Statement, Target};
 
 /// No such people exist: the ids are in ranges that are never issued, and the cards are test numbers.
 const PEOPLE: &str = "\
@@ -43,8 +44,8 @@ pub async fn run(keep: Option<PathBuf>) -> Result<()> {
     let scratch = tempfile::Builder::new().prefix("cloakroom-demo-").tempdir()?;
     let folder = std::path::absolute(keep.as_deref().unwrap_or(scratch.path()))?;
     keep.iter().try_for_each(|keep| fs::create_dir(keep).map_err(Error::at_path(keep)))?;
-    let home = Home { folder: folder.join("home"), root_key: folder.join("key/root.key") };
-    let gateway = Gateway::open(home.clone(), Creation::IfNew, Formats::default()).await?;
+    let home = Home::local(folder.join("home"), folder.join("key/root.key"));
+    let gateway = Gateway::open(home.clone(), Creation::IfNew, Formats::default(), Limits::default()).await?;
     let (operator, source) = (gateway.operator(), folder.join("people.csv"));
     fs::write(&source, PEOPLE)?;
     say!("1. Here is people.csv. Nobody in it exists.\n\n{PEOPLE}");
@@ -72,13 +73,14 @@ pub async fn run(keep: Option<PathBuf>) -> Result<()> {
     for statement in Statement::parse_all(POLICY)? {
         operator.execute(&statement).await?;
     }
+    let acting_as = |user: &str| Backend::Local(gateway.clone(), gateway.session_of(user));
     let query = "SELECT * FROM people ORDER BY id";
     for ((user, story), step) in READERS.into_iter().zip(5..) {
         say!("\n{step}. {story}\n\n$ cloakroom sql --as {user} \"{query}\"");
-        script(&gateway.session_of(user), query, Rendering::Table).await?;
+        script(&acting_as(user), query, Rendering::Table).await?;
     }
     say!("\n8. Anyone else sees nothing.\n\n$ cloakroom sql --as eve \"{query}\"");
-    if let Err(error) = script(&gateway.session_of("eve"), query, Rendering::Table).await {
+    if let Err(error) = script(&acting_as("eve"), query, Rendering::Table).await {
         say!("error: {error}");
     }
     match keep {
@@ -89,7 +91,7 @@ pub async fn run(keep: Option<PathBuf>) -> Result<()> {
         ),
         None => say!("\nNow with your own Parquet, Avro, ORC or CSV file: cloakroom protect FILE --table NAME"),
     }
-    Ok(())
+    gateway.close().await
 }
 
 fn read_all(path: &Path) -> io::Result<Vec<u8>> {

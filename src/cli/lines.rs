@@ -9,12 +9,12 @@ use arrow::datatypes::DataType;
 use cloakroom_formats::{Pace, in_order};
 use cloakroom_tokens::Error::Unfit;
 
-use crate::{Converter, Error, Result};
+use crate::{Error, Result};
 
 const CHUNK_BYTES: usize = 256 << 10;
 const LONGEST_LINE: usize = 64 << 20;
 
-pub fn convert(converter: &Converter) -> Result<()> {
+pub fn convert(converter: &(dyn Fn(&ArrayRef) -> Result<ArrayRef> + Sync)) -> Result<()> {
     let (mut rest, mut next_line, mut ended) = (Vec::new(), 1, false);
     let chunks = std::iter::from_fn(move || {
         let chunk = if ended {

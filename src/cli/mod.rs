@@ -1,21 +1,26 @@
 //! The `cloakroom` command. Results go to standard output; progress, notes and errors go to standard error.
 
 mod arguments;
+mod audit;
+mod backend;
 mod bulk;
 mod demo;
 mod lines;
 mod render;
+mod serve;
 mod sql;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
 use std::sync::{Mutex, PoisonError};
 
-use arguments::{Arguments, Command, KeysCommand};
+use arguments::{Arguments, Command, KeysCommand, Resources};
+use backend::Backend;
 use clap::Parser;
 use cloakroom_formats::Formats;
 
-use crate::{Creation, Error, Gateway, Home, Result, Session};
+use crate::error::refuse;
+use crate::{Client, Creation, Direction, Error, Gateway, Home, Limits, Result, Session};
 
 /// The engine and the guard recurse over a statement's tree. Untouched stack costs no memory.
 const STACK_BYTES: usize = 256 << 20;
@@ -43,9 +48,11 @@ pub fn main_with(formats: Formats) -> ExitCode {
         *panicked_at() = panic.location().map(ToString::to_string).unwrap_or_default()
     }));
     let work = move || {
-        let runtime =
-            tokio::runtime::Builder::new_multi_thread().thread_stack_size(STACK_BYTES).enable_all().build()?;
-        runtime.block_on(run(arguments.command, formats))
+        let runtime = runtime()?;
+        let outcome = runtime.block_on(run(arguments.command, formats));
+        // A thread may be waiting for standard input, or deep in a query that was abandoned.
+        runtime.shutdown_background();
+        outcome
     };
     let outcome =
         std::thread::Builder::new().stack_size(STACK_BYTES).spawn(work).map_err(Error::from).and_then(|thread| {
@@ -71,49 +78,73 @@ pub fn main_with(formats: Formats) -> ExitCode {
     }
 }
 
+fn runtime() -> io::Result<tokio::runtime::Runtime> {
+    tokio::runtime::Builder::new_multi_thread().thread_stack_size(STACK_BYTES).enable_all().build()
+}
+
 async fn run(command: Command, formats: Formats) -> Result<()> {
-    let open = async |creation| open(creation, formats.clone()).await;
+    let (creation, limits) = match command {
+        Command::Demo { keep } => return demo::run(keep).await,
+        Command::Scan(scan) => return bulk::scan(scan, &formats),
+        _ if let Some(client) = Client::from_environment()? => {
+            return as_user(command, |user| Backend::remote(client, user)).await;
+        }
+        Command::Serve(serve) => return serve::run(serve, formats).await,
+        Command::Init { share_root_key: true } => (Creation::SharingRootKey, Limits::default()),
+        Command::Sql { ref resources, .. } => (Creation::IfNew, limits(resources)),
+        Command::Unprotect(_) | Command::Detokenize { .. } | Command::Audit(_) | Command::Keys(_) => {
+            (Creation::Never, Limits::default())
+        }
+        _ => (Creation::IfNew, Limits::default()),
+    };
+    let gateway = open(creation, formats, limits).await?;
+    let outcome = with_root_key(command, &gateway).await;
+    outcome.and(gateway.close().await)
+}
+
+async fn with_root_key(command: Command, gateway: &Gateway) -> Result<()> {
     match command {
-        Command::Demo { keep } => demo::run(keep).await,
-        Command::Init { share_root_key } => {
-            let gateway = open(if share_root_key { Creation::SharingRootKey } else { Creation::IfNew }).await?;
-            if !gateway.is_new() {
-                note!(
-                    "The home {} is set up already. Its root key is {}.",
-                    gateway.home().folder.display(),
-                    gateway.home().root_key.display()
-                );
-            }
-            Ok(())
+        Command::Init { .. } if gateway.is_new() => {}
+        Command::Init { .. } => {
+            note!(
+                "The home in {} is set up already. Its root key is {}.",
+                gateway.home().name(),
+                gateway.home().root_key.display()
+            )
         }
-        Command::Scan(scan) => bulk::scan(scan, &formats),
-        Command::Protect(protect) => bulk::protect(protect, open(Creation::IfNew).await?.operator()).await,
-        Command::Unprotect(unprotect) => bulk::unprotect(unprotect, open(Creation::Never).await?.operator()).await,
-        Command::Attach(attach) => bulk::attach(attach, open(Creation::IfNew).await?.operator()).await,
-        Command::Tokenize { element, user } => {
-            lines::convert(&session(&open(Creation::IfNew).await?, user.name).tokenizer(&element).await?)
-        }
-        Command::Detokenize { element, user } => {
-            lines::convert(&session(&open(Creation::Never).await?, user.name).detokenizer(&element).await?)
-        }
-        Command::Sql { sql, output, user } => {
-            sql::run(&session(&open(Creation::IfNew).await?, user.name), sql, output).await
-        }
+        Command::Protect(protect) => bulk::protect(protect, gateway.operator()).await?,
+        Command::Unprotect(unprotect) => bulk::unprotect(unprotect, gateway.operator()).await?,
+        Command::Attach(attach) => bulk::attach(attach, gateway.operator()).await?,
+        Command::Audit(audit) if audit.verify => audit::verify(gateway).await?,
         Command::Keys(KeysCommand::FileKey { file }) => {
-            let key = open(Creation::Never).await?.operator().file_key(&file).await?;
-            Ok(writeln!(io::stdout(), "{}", *key)?)
+            writeln!(io::stdout(), "{}", *gateway.operator().file_key(&file).await?)?
         }
+        other => as_user(other, |user| Ok(Backend::Local(gateway.clone(), session(gateway, user)))).await?,
+    }
+    Ok(())
+}
+
+/// The commands that work the same on a home and through a gateway. `backend` is told whom `--as` names.
+async fn as_user(command: Command, backend: impl FnOnce(Option<String>) -> Result<Backend>) -> Result<()> {
+    match command {
+        Command::Tokenize { element, user } => backend(user.name)?.convert_lines(Direction::Tokenize, &element).await,
+        Command::Detokenize { element, user } => {
+            backend(user.name)?.convert_lines(Direction::Detokenize, &element).await
+        }
+        Command::Sql { sql, output, user, .. } => sql::run(&backend(user.name)?, sql, output).await,
+        Command::Audit(audit) if !audit.verify => audit::search(backend(audit.reader.clone())?, audit).await,
+        _ => refuse!("this command needs the root key, and cannot go to a gateway; unset CLOAKROOM_URL"),
     }
 }
 
-async fn open(creation: Creation, formats: Formats) -> Result<Gateway> {
-    let gateway = Gateway::open(Home::from_environment()?, creation, formats).await?;
+async fn open(creation: Creation, formats: Formats, limits: Limits) -> Result<Gateway> {
+    let gateway = Gateway::open(Home::from_environment()?, creation, formats, limits).await?;
     if gateway.is_new() {
-        let Home { folder, root_key } = gateway.home();
+        let home @ Home { folder, root_key, .. } = gateway.home();
         note!(
             "Made a new home in {}.\nIts root key is {}. Back up both, and keep them apart: nothing opens without the \
              two.",
-            folder.display(),
+            home.name(),
             root_key.display()
         );
         if root_key.starts_with(folder) {
@@ -121,6 +152,10 @@ async fn open(creation: Creation, formats: Formats) -> Result<Gateway> {
         }
     }
     Ok(gateway)
+}
+
+fn limits(Resources { memory, spill }: &Resources) -> Limits {
+    Limits { memory_bytes: memory.0, spill_bytes: spill.0.min(i64::MAX as u64), ..Limits::default() }
 }
 
 fn session(gateway: &Gateway, user: Option<String>) -> Session {

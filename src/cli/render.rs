@@ -1,19 +1,15 @@
 //! Prints query results.
 
-use std::collections::HashSet;
 use std::io::{self, BufWriter, Write};
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, RecordBatch, StringArray};
-use arrow::datatypes::{Schema, SchemaRef};
-use arrow::ipc::writer::StreamWriter;
-use arrow::json::writer::{JsonArray, WriterBuilder};
 use arrow::util::display::{ArrayFormatter, FormatOptions};
 use arrow::util::pretty::pretty_format_batches;
-use cloakroom_formats::{CsvWriter, conform};
-use futures::TryStreamExt;
+use futures::{StreamExt, TryStreamExt, stream};
 
 use super::arguments::Rendering;
+use crate::wire::{Encoder, Encoding};
 use crate::{Result, Rows};
 
 /// A longer result is printed as several tables, so that it need not fit in memory.
@@ -22,17 +18,30 @@ const TABLE_ROWS: usize = 10_000;
 /// After an error nothing more is written, so a JSON array stays unclosed and a stream has no end mark.
 pub async fn rows(Rows { schema, mut batches }: Rows, rendering: Rendering) -> Result<()> {
     // A query that fails at once prints nothing, not even a header.
-    let mut next = batches.try_next().await?;
-    let mut advance = async |next: &mut Option<RecordBatch>| {
-        Ok::<_, crate::Error>(if next.is_some() { std::mem::replace(next, batches.try_next().await?) } else { None })
+    let batches = match batches.try_next().await? {
+        Some(first) => stream::iter([Ok(first)]).chain(batches).boxed(),
+        None => stream::empty().boxed(),
     };
-    let mut out = BufWriter::with_capacity(1 << 16, io::stdout());
-    match rendering {
+    print(Rows { schema, batches }, rendering, false).await
+}
+
+/// For a result that has no end.
+pub async fn rows_as_they_come(rows: Rows, rendering: Rendering) -> Result<()> {
+    print(rows, rendering, true).await
+}
+
+async fn print(Rows { schema, mut batches }: Rows, rendering: Rendering, is_live: bool) -> Result<()> {
+    let mut out = BufWriter::with_capacity(if is_live { 0 } else { 1 << 16 }, io::stdout());
+    let (encoding, before, after) = match rendering {
+        Rendering::Csv => (Encoding::Csv, "", ""),
+        Rendering::Json if is_live => (Encoding::JsonLines, "", ""),
+        Rendering::Json => (Encoding::Json, "[", "]\n"),
+        Rendering::Arrow => (Encoding::Arrow, "", ""),
         Rendering::Table => {
             let (mut page, mut printed) = (Vec::new(), false);
-            while let Some(batch) = advance(&mut next).await? {
+            while let Some(batch) = batches.try_next().await? {
                 page.push(as_text(&batch)?);
-                if page.iter().map(RecordBatch::num_rows).sum::<usize>() >= TABLE_ROWS {
+                if page.iter().map(RecordBatch::num_rows).sum::<usize>() >= if is_live { 1 } else { TABLE_ROWS } {
                     writeln!(out, "{}", pretty_format_batches(&std::mem::take(&mut page))?)?;
                     printed = true;
                 }
@@ -41,36 +50,16 @@ pub async fn rows(Rows { schema, mut batches }: Rows, rendering: Rendering) -> R
                 page.push(as_text(&RecordBatch::new_empty(schema))?);
                 writeln!(out, "{}", pretty_format_batches(&page)?)?;
             }
+            return Ok(out.flush()?);
         }
-        Rendering::Csv => {
-            let (writer, mut text) = (CsvWriter { delimiter: b',', for_people: true }, Vec::new());
-            writer.header(&schema, &mut text);
-            while let Some(batch) = advance(&mut next).await? {
-                writer.rows(&batch, &mut text)?;
-                out.write_all(&text)?;
-                text.clear();
-            }
-            out.write_all(&text)?;
-        }
-        Rendering::Json => {
-            let (mut writer, schema) = (
-                WriterBuilder::new().with_explicit_nulls(true).build::<_, JsonArray>(&mut out),
-                with_distinct_names(&schema),
-            );
-            while let Some(batch) = advance(&mut next).await? {
-                writer.write(&conform(&batch, &schema)?)?;
-            }
-            writer.finish()?;
-            writeln!(out)?;
-        }
-        Rendering::Arrow => {
-            let mut writer = StreamWriter::try_new(&mut out, &schema)?;
-            while let Some(batch) = advance(&mut next).await? {
-                writer.write(&batch)?;
-            }
-            writer.finish()?;
-        }
+    };
+    let (mut encoder, start) = Encoder::start(encoding, &schema)?;
+    out.write_all(&[before.as_bytes(), &start].concat())?;
+    while let Some(batch) = batches.try_next().await? {
+        out.write_all(&encoder.rows(&batch)?)?;
+        out.flush()?;
     }
+    out.write_all(&[&encoder.end()?, after.as_bytes()].concat())?;
     Ok(out.flush()?)
 }
 
@@ -97,15 +86,4 @@ fn as_text(batch: &RecordBatch) -> Result<RecordBatch> {
     Ok(RecordBatch::try_from_iter(
         batch.schema_ref().fields().iter().zip(batch.columns()).map(column).collect::<Result<Vec<_>>>()?,
     )?)
-}
-
-/// Readers of JSON keep only one of two keys that are alike.
-fn with_distinct_names(schema: &Schema) -> SchemaRef {
-    let mut taken = HashSet::new();
-    let fields = schema.fields().iter().map(|field| {
-        let mut candidates =
-            std::iter::once(field.name().clone()).chain((1..).map(|number| format!("{}:{number}", field.name())));
-        field.as_ref().clone().with_name(candidates.find(|name| taken.insert(name.clone())).unwrap_or_default())
-    });
-    Arc::new(Schema::new(fields.collect::<Vec<_>>()))
 }

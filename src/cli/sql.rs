@@ -7,16 +7,17 @@ use rustyline::error::ReadlineError;
 use zeroize::Zeroizing;
 
 use super::arguments::Rendering;
+use super::backend::Backend;
 use super::{note, render};
 use crate::error::refuse;
-use crate::{Error, Outcome, Result, Session, Statement};
+use crate::{Error, Outcome, Result, Statement};
 
 const LONGEST_SCRIPT: u64 = 64 << 20;
 
-pub async fn run(session: &Session, sql: Option<String>, rendering: Rendering) -> Result<()> {
+pub async fn run(backend: &Backend, sql: Option<String>, rendering: Rendering) -> Result<()> {
     match sql.filter(|sql| sql != "-") {
-        Some(sql) => script(session, &sql, rendering).await,
-        None if io::stdin().is_terminal() => shell(session, rendering).await,
+        Some(sql) => script(backend, &sql, rendering).await,
+        None if io::stdin().is_terminal() => shell(backend, rendering).await,
         None => {
             let mut sql = Zeroizing::new(String::new());
             if io::stdin()
@@ -27,19 +28,19 @@ pub async fn run(session: &Session, sql: Option<String>, rendering: Rendering) -
             {
                 refuse!("the script is over 64 MiB");
             }
-            script(session, &sql, rendering).await
+            script(backend, &sql, rendering).await
         }
     }
 }
 
 /// Stops at the first error. Each statement commits on its own.
-pub async fn script(session: &Session, sql: &str, rendering: Rendering) -> Result<()> {
-    let statements = Statement::parse_all(sql)?;
+pub async fn script(backend: &Backend, sql: &str, rendering: Rendering) -> Result<()> {
+    let statements = backend.parse(sql)?;
     for (statement, number) in statements.iter().zip(1..) {
         let run = async {
-            match session.execute(statement).await? {
+            match backend.execute(statement).await? {
                 Outcome::Rows(rows) => render::rows(rows, rendering).await?,
-                Outcome::Done(message) => note!("{message}"),
+                Outcome::Done(done) => note!("{}", done.message),
             }
             Ok(())
         };
@@ -55,7 +56,7 @@ pub async fn script(session: &Session, sql: &str, rendering: Rendering) -> Resul
 }
 
 /// History stays in memory, since statements hold passwords and clear values.
-async fn shell(session: &Session, rendering: Rendering) -> Result<()> {
+async fn shell(backend: &Backend, rendering: Rendering) -> Result<()> {
     let mut editor = DefaultEditor::new().map_err(io::Error::other)?;
     note!("End each statement with ; and leave with Ctrl-D.");
     let mut sql = String::new();
@@ -72,7 +73,7 @@ async fn shell(session: &Session, rendering: Rendering) -> Result<()> {
         }
         if Statement::is_complete(&sql) {
             editor.add_history_entry(sql.trim()).map_err(io::Error::other)?;
-            if let Err(error) = script(session, &std::mem::take(&mut sql), rendering).await {
+            if let Err(error) = script(backend, &std::mem::take(&mut sql), rendering).await {
                 note!("error: {error}");
             }
         }

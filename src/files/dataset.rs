@@ -148,6 +148,17 @@ fn check_alike(found: &FieldRef, wanted: &FieldRef) -> Result<()> {
 }
 
 impl Dataset {
+    /// Clear rows that are no file on any disk.
+    pub fn of_rows(name: &str, rows: Arc<dyn InputFile>) -> Result<Self> {
+        Self::new(vec![DataFile::new(Located { path: name.into(), partition: Vec::new() }, name, rows, None)?], None)
+    }
+
+    /// A stored table with no files.
+    pub fn empty(layout: &Layout, state: &State) -> Result<Self> {
+        let schema = Arc::clone(state.plan(layout)?.protected_schema());
+        Ok(Self { layout: layout.clone(), is_protected: true, files: Vec::new(), schema })
+    }
+
     pub(super) fn new(mut files: Vec<DataFile>, state: Option<&State>) -> Result<Self> {
         let protections =
             |file: &DataFile| file.descriptor.as_ref().map(|descriptor| sorted(&descriptor.layout.protections));

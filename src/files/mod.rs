@@ -3,13 +3,13 @@
 mod dataset;
 mod descriptor;
 mod locate;
+mod memory;
 mod open;
 mod sample;
-mod table;
 
 pub use dataset::{DataFile, Dataset};
 pub use descriptor::{Descriptor, SealedDescriptor};
-pub use locate::{Located, Partition, locate, partition_folder};
+pub use locate::{Located, Partition, locate, partition_folder, shown};
+pub use memory::MemoryRows;
 pub use open::{Input, Opener, TextSettings};
 pub use sample::{check_blank, examine};
-pub use table::open_table;

@@ -3,9 +3,10 @@ use std::sync::Arc;
 
 use arrow::datatypes::FieldRef;
 use cloakroom_formats::{
-    ForeignKeys, Formats, Identified, InputFile, LocalFile, ReadOptions, Source, TextOptions, is_declared,
+    ForeignKeys, Formats, Identified, InputFile, ReadOptions, Source, TextOptions, is_declared, storage,
 };
 use cloakroom_tokens::detect;
+use sha2::{Digest, Sha256};
 
 use super::{DataFile, Dataset, Descriptor, Located, locate};
 use crate::catalog::State;
@@ -70,13 +71,19 @@ impl<'a> Opener<'a> {
             let source: Arc<dyn Source> = match file.path.metadata() {
                 _ if file.path.as_os_str() == "-" => spool(Formats::STDIN, Box::new(io::stdin()))?,
                 Ok(pipe) if !pipe.is_file() => spool(&file.shown(), Box::new(std::fs::File::open(&file.path)?))?,
-                _ => Arc::new(LocalFile::open(&file.path, file.shown())?),
+                _ => storage::open(&file.path, file.shown())?,
             };
             Ok((file, source))
         };
         let sources = files.into_iter().map(source).collect::<Result<_>>()?;
         let format = input.format.clone();
         Ok(Self { formats, state, format, options, sources })
+    }
+
+    /// Differs once a file is added, removed or changed.
+    pub fn stamp(&self) -> [u8; 32] {
+        let stamps = self.sources.iter().map(|(file, source)| format!("{:?} {}\n", file.path, source.stamp()));
+        stamps.fold(Sha256::new(), Sha256::chain_update).finalize().into()
     }
 
     /// Gives text files the types of a table's columns, after any that the user declared.

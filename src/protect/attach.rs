@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use cloakroom_formats::storage;
 use tokio::task::block_in_place;
 
 use super::load::new_table;
@@ -24,11 +25,11 @@ pub async fn attach(context: Context<'_>, name: &str, input: &Input, rules: &Rul
         Some(Storage::Attached(_)) if !refresh => {
             refuse!("the table {name} exists; give --overwrite to point it at these files")
         }
-        Some(Storage::Stored(_)) => refuse!("the table {name} exists"),
+        Some(Storage::Stored(_) | Storage::Audit) => refuse!("the table {name} exists"),
         _ if input.locations == ["-"] => refuse!("standard input cannot be attached"),
         _ => {}
     }
-    let absolute = |location: &String| Ok(std::path::absolute(location)?.to_string_lossy().into_owned());
+    let absolute = |location: &String| Ok(storage::absolute(location.as_ref())?.to_string_lossy().into_owned());
     let input = Input {
         locations: input.locations.iter().map(absolute).collect::<Result<_>>()?,
         foreign_keys: Arc::default(),
@@ -68,6 +69,7 @@ pub async fn attach(context: Context<'_>, name: &str, input: &Input, rules: &Rul
         changes.push(Change::Put(Record::Table(Arc::new(table))));
         Ok((changes, ()))
     };
-    context.catalog.commit(decide).await?;
+    context.activity.note(|record| _ = record.tables.insert(name.clone()));
+    context.activity.commit(decide).await?;
     Ok(Report { files, decisions: resolved.decisions, ..Report::default() })
 }

@@ -66,7 +66,7 @@ pub async fn protect_to_file(
     context.catalog.commit(|current| Ok((mark_exported(current, &mut resolved)?, ()))).await?;
     let (staged, rows) = staged.map_or_else(|| block_in_place(|| write(&dataset, &resolved)), Ok)?;
     let rejected_rows = set_aside.save(context).await?;
-    staged.publish(output)?;
+    block_in_place(|| staged.publish(output))?;
     Ok(Report { rows, files: dataset.files.len(), decisions: resolved.decisions, rejected_rows })
 }
 
@@ -96,6 +96,11 @@ pub async fn unprotect(context: Context<'_>, input: &Input, output: &Output, _: 
             return Err(Error::Invalid(cause).at(&dataset.files[0].name));
         }
         check_folders_whole(input, &dataset)?;
+        context.activity.note(|record| {
+            record.revealed.extend(dataset.layout.protections.iter().map(|protection| protection.path.join(".")));
+            record.elements.extend(dataset.layout.protections.iter().map(|protection| protection.element.clone()));
+        });
+        tokio::runtime::Handle::current().block_on(context.activity.announce_reveal())?;
         let (staged, rows) = stage(context, &state, &dataset, &dataset.layout, output, Direction::Reveal)?;
         staged.publish(output)?;
         let mut decisions = decisions_of(&dataset.layout, "revealed");
@@ -188,7 +193,7 @@ fn stage(
         Destination::File(path) => write(&all, &Partition::new(), Some(path))?,
         Destination::Stdout => write(&all, &Partition::new(), None)?,
         Destination::Folder(path) => {
-            let (folder, mut rows) = (PendingFolder::create(path)?, 0);
+            let (mut folder, mut rows) = (PendingFolder::create(path)?, 0);
             let packed = codec.filter(|_| !format.holds_descriptor());
             let ending = [(Some(Codec::Gzip), ".gz"), (Some(Codec::Zstd), ".zst")]
                 .iter()
@@ -200,7 +205,7 @@ fn stage(
                     &partition,
                     Some(&folder.place(&partition, &format!("part-0.{}{ending}", format.extensions()[0]))?),
                 )?;
-                written.map_or(Ok(()), |written| written.publish(false))?;
+                written.map_or(Ok(()), |written| folder.add(written))?;
                 rows += own_rows;
             }
             return Ok((Staged::Folder(folder), rows));

@@ -1,20 +1,17 @@
 //! `protect --table`: from files into a new table, or onto the end of one.
 
-use std::sync::Arc;
-
-use arrow::datatypes::Schema;
-use cloakroom_keys::random_id;
 use tokio::task::block_in_place;
 
 use super::rejects::SetAside;
 use super::rules::Resolved;
-use super::table_writer::TableWriter;
+use super::table_file::TableFile;
 use super::{Context, Report, Rules};
-use crate::Result;
-use crate::catalog::{Layout, State, Storage, Table};
+use crate::catalog::{State, Storage, Table};
 use crate::error::refuse;
 use crate::files::{Dataset, Input, Opener, check_blank};
 use crate::names::{CLEAR, DROP, new_name};
+use crate::tables::{Removal, TableChange};
+use crate::{Error, Result};
 
 pub async fn protect_to_table(
     context: Context<'_>,
@@ -27,14 +24,12 @@ pub async fn protect_to_table(
     let name = new_name("a table", name)?;
     let existing = match (state.tables.get(&name), append) {
         (Some(_), false) => refuse!("the table {name} exists; give --append to add to it, or DROP TABLE it first"),
-        (Some(table), true) if matches!(table.storage, Storage::Attached(_)) => {
-            refuse!("the table {name} is attached; add files to its folder instead")
-        }
+        (Some(table), true) if !matches!(table.storage, Storage::Stored(_)) => return Err(not_stored(table)),
         (None, true) => refuse!("there is no table {name} to append to"),
         (existing, _) => existing,
     };
     let known_fields = existing.iter().flat_map(|table| table.layout.schema.fields()).cloned();
-    let (writer, mut report) = block_in_place(|| {
+    let (file, table, mut resolved, mut report) = block_in_place(|| {
         Opener::new(context.formats, Some(&state), &set_aside.watch(input))?.expecting(known_fields).with_dataset(
             true,
             |dataset| {
@@ -48,27 +43,36 @@ pub async fn protect_to_table(
                 let dataset = dataset.under(&table.layout, &resolved.dropped, None)?;
                 let report =
                     Report { files: dataset.files.len(), decisions: resolved.decisions.clone(), ..Report::default() };
-                Ok((TableWriter::write(context, table, existing.is_none(), resolved, &dataset)?, report))
+                Ok((
+                    TableFile::write(context.tables, &resolved.draft, &table, &dataset, context.progress)?,
+                    table,
+                    resolved,
+                    report,
+                ))
             },
         )
     })?;
     report.rejected_rows = set_aside.save(context).await?;
-    report.rows = writer.commit(context).await?;
+    let added = vec![block_in_place(|| file.publish())?];
+    let change = TableChange { table, is_new: existing.is_none(), added, removal: Removal::Nothing, load: None };
+    let committed = context.tables.commit(&change, context.activity, |current| resolved.take_changes(current)).await;
+    // After a database error the commit may have landed all the same, so the file stays.
+    if matches!(committed, Err(Error::Conflict(_))) {
+        context.tables.delete(&change.added)?;
+    }
+    report.rows = committed?;
     Ok(report)
 }
 
-/// Any column may be NULL in tomorrow's file.
 pub(super) fn new_table(name: &str, resolved: &Resolved, storage: Storage) -> Result<Table> {
-    let fields: Vec<_> =
-        resolved.layout.schema.fields().iter().map(|field| field.as_ref().clone().with_nullable(true)).collect();
-    let layout = Layout { schema: Arc::new(Schema::new(fields)), protections: resolved.layout.protections.clone() };
-    Ok(Table {
-        name: name.to_owned(),
-        id: random_id()?,
-        layout,
-        dropped: resolved.dropped.clone(),
-        blank: resolved.blank.clone(),
-        storage,
+    let table = Table::new(name, resolved.layout.clone(), storage)?;
+    Ok(Table { dropped: resolved.dropped.clone(), blank: resolved.blank.clone(), ..table })
+}
+
+pub fn not_stored(table: &Table) -> Error {
+    Error::Invalid(match table.storage {
+        Storage::Audit => format!("nobody can write to {}", table.name),
+        _ => format!("the table {} is attached; change the files in its folder instead", table.name),
     })
 }
 

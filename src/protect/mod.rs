@@ -5,12 +5,13 @@ mod copy;
 mod export;
 mod load;
 mod output;
+mod parts;
 mod rejects;
 mod rules;
 mod rules_file;
 mod scan;
 mod shared_keys;
-mod table_writer;
+mod table_file;
 
 use std::sync::Arc;
 
@@ -19,10 +20,14 @@ use cloakroom_formats::Formats;
 pub(crate) use export::{protect_to_file, unprotect};
 pub(crate) use load::protect_to_table;
 pub use output::{Destination, Output};
+pub use parts::{LoadMode, LoadRequest};
+pub(crate) use parts::{Sealed as SealedLoad, begin as begin_load};
 pub use rules::{Decision, Rules};
 pub use scan::{ScanReport, scan};
 
-use crate::catalog::{Catalog, Home};
+use crate::audit::Activity;
+use crate::catalog::Catalog;
+use crate::tables::Tables;
 
 /// Where protected rows go.
 pub enum Target {
@@ -51,7 +56,8 @@ pub struct Report {
 #[derive(Clone, Copy)]
 pub(crate) struct Context<'a> {
     pub catalog: &'a Catalog,
-    pub home: &'a Home,
+    pub tables: &'a Tables,
+    pub activity: &'a Activity,
     pub formats: &'a Formats,
     pub progress: &'a Progress,
     /// Where malformed rows of text files go, instead of being errors.

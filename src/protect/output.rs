@@ -5,7 +5,7 @@ use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use cloakroom_formats::{Codec, DataKey, Formats, OutputFormat, PendingFile, Sink, WriteSpec, sync_folder};
+use cloakroom_formats::{Codec, DataKey, Formats, OutputFormat, PendingFile, Sink, WriteSpec, storage, sync_folder};
 use cloakroom_keys::{Keyring, random_id};
 use cloakroom_tokens::ColumnPlan;
 use tempfile::TempDir;
@@ -62,17 +62,20 @@ impl Output {
     /// Checks all that can be checked before any work is done.
     pub(super) fn prepare(&self, formats: &Formats) -> Result<(Arc<dyn OutputFormat>, Option<Codec>)> {
         let name = match &self.destination {
+            Destination::File(path) | Destination::Folder(path) if let Err(error) = storage::absolute(path) => {
+                return Err(error.into());
+            }
             Destination::File(path) if path.is_dir() => {
                 refuse!("{} is a folder; end it with / to write into it", path.display())
             }
-            Destination::File(path) if !self.overwrite && path.symlink_metadata().is_ok() => {
+            Destination::File(path) if !self.overwrite && storage::exists(path)? => {
                 refuse!("{} exists; give --overwrite to replace it", path.display())
             }
             Destination::File(path) if path.exists() && !path.is_file() => {
                 refuse!("{} is not an ordinary file; use --out - for standard output", path.display())
             }
             Destination::File(path) => path.display().to_string(),
-            Destination::Folder(path) if fs::read_dir(path).is_ok_and(|mut entries| entries.next().is_some()) => {
+            Destination::Folder(path) if !storage::list(path)?.is_empty() => {
                 refuse!("{} exists and is not empty; a folder is never replaced", path.display())
             }
             Destination::Folder(_) => "parquet".into(),
@@ -159,41 +162,58 @@ impl Written {
             sidecar.publish(true)?;
         }
         self.file.publish(overwrite)?;
-        if self.sidecar.is_none() && sidecar_path.exists() {
-            fs::remove_file(sidecar_path).map_err(Error::at_path(sidecar_path))?;
+        if self.sidecar.is_none() && storage::exists(sidecar_path)? {
+            storage::remove(sidecar_path).map_err(|error| error.in_file(&sidecar_path.display().to_string()))?;
         }
         Ok(())
     }
 }
 
-/// A folder that is filled under a hidden name, and then renamed.
+/// A local folder is filled under a hidden name, and then renamed. S3 cannot rename, so there the files wait until
+/// all are written.
 pub struct PendingFolder {
-    hidden: TempDir,
+    hidden: Option<TempDir>,
+    waiting: Vec<Written>,
     path: PathBuf,
 }
 
 impl PendingFolder {
     pub fn create(path: &Path) -> Result<Self> {
+        if storage::is_remote(path) {
+            return Ok(Self { hidden: None, waiting: Vec::new(), path: path.to_owned() });
+        }
         let path = std::path::absolute(path)?.components().collect::<PathBuf>();
         let parent = path.parent().unwrap_or(Path::new("/"));
         let hidden = tempfile::Builder::new()
             .prefix(".cloakroom-partial-")
             .tempdir_in(parent)
             .map_err(Error::at_path(parent))?;
-        Ok(Self { hidden, path })
+        Ok(Self { hidden: Some(hidden), waiting: Vec::new(), path })
     }
 
     /// Makes a partition's folder, and returns the path of its file.
     pub fn place(&self, partition: &Partition, file_name: &str) -> Result<PathBuf> {
-        let folder = self.hidden.path().join(partition_folder(partition));
+        let Some(hidden) = &self.hidden else { return Ok(self.path.join(partition_folder(partition).join(file_name))) };
+        let folder = hidden.path().join(partition_folder(partition));
         fs::create_dir_all(&folder)?;
         folder.ancestors().take(partition.len() + 1).try_for_each(sync_folder)?;
         Ok(folder.join(file_name))
     }
 
-    pub fn publish(mut self) -> Result<()> {
-        fs::rename(self.hidden.path(), &self.path).map_err(Error::at_path(&self.path))?;
-        self.hidden.disable_cleanup(true);
+    pub fn add(&mut self, file: Written) -> Result<()> {
+        if self.hidden.is_some() {
+            return file.publish(false);
+        }
+        self.waiting.push(file);
+        Ok(())
+    }
+
+    pub fn publish(self) -> Result<()> {
+        let Some(mut hidden) = self.hidden else {
+            return self.waiting.into_iter().try_for_each(|file| file.publish(false));
+        };
+        fs::rename(hidden.path(), &self.path).map_err(Error::at_path(&self.path))?;
+        hidden.disable_cleanup(true);
         Ok(sync_folder(self.path.parent().unwrap_or(Path::new("/")))?)
     }
 }

@@ -25,13 +25,14 @@ use datafusion::physical_expr::{EquivalenceProperties, PhysicalExpr};
 use datafusion::physical_plan::execution_plan::{Boundedness, EmissionType};
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::{DisplayAs, DisplayFormatType, ExecutionPlan, Partitioning, PlanProperties};
+use futures::{FutureExt, StreamExt};
 
 use super::guard::Marks;
 use super::row_filter::RowFilter;
-use super::{Caller, Storage, pruning};
-use crate::catalog::{State, Table};
-use crate::files::{Dataset, open_table};
-use crate::{Error, Result};
+use super::{Caller, Part, pruning};
+use crate::catalog::Table;
+use crate::files::Dataset;
+use crate::{Error, Fault, Result};
 
 /// One column that leaves the barrier.
 pub struct Output {
@@ -40,6 +41,8 @@ pub struct Output {
     pub column: usize,
     pub supply: Supply,
     pub marks: Marks,
+    /// Whether the caller is shown its values, clear or masked.
+    pub is_revealed: bool,
 }
 
 pub enum Supply {
@@ -53,17 +56,16 @@ pub enum Supply {
 pub struct Barrier {
     policy: Arc<Policy>,
     schema: SchemaRef,
-    storage: Storage,
+    part: Option<Part>,
 }
 
 /// What the barrier lets through.
 struct Policy {
     table: Arc<Table>,
-    state: Arc<State>,
+    caller: Arc<Caller>,
     plan: ColumnPlan,
     rows: Option<RowFilter>,
     outputs: Vec<Output>,
-    is_operator: bool,
 }
 
 impl Barrier {
@@ -72,13 +74,12 @@ impl Barrier {
         plan: ColumnPlan,
         rows: Option<RowFilter>,
         outputs: Vec<Output>,
-        caller: &Caller,
-        storage: &Storage,
+        caller: &Arc<Caller>,
+        part: Option<&Part>,
     ) -> Self {
         let schema = Arc::new(Schema::new(outputs.iter().map(|output| output.field.clone()).collect::<Vec<_>>()));
-        let (state, is_operator) = (Arc::clone(&caller.state), caller.access.operate().is_some());
-        let policy = Policy { table: Arc::clone(table), state, plan, rows, outputs, is_operator };
-        Self { policy: Arc::new(policy), schema, storage: storage.clone() }
+        let policy = Policy { table: Arc::clone(table), caller: Arc::clone(caller), plan, rows, outputs };
+        Self { policy: Arc::new(policy), schema, part: part.cloned() }
     }
 
     pub fn outputs(&self) -> &[Output] {
@@ -111,13 +112,15 @@ impl TableProvider for Barrier {
         filters: &[Expr],
         _: Option<usize>,
     ) -> common::Result<Arc<dyn ExecutionPlan>> {
-        let Policy { table, state, rows, outputs, .. } = &*self.policy;
-        let dataset =
-            tokio::task::block_in_place(|| open_table(table, state, &self.storage.home, &self.storage.formats));
-        let dataset = dataset.map_err(|error| self.policy.explain(error))?;
-        let splits = pruning::splits_to_read(&dataset, outputs, filters, session);
+        let Policy { table, caller, rows, outputs, .. } = &*self.policy;
+        let opened = tokio::task::block_in_place(|| caller.services().tables.open(table, &caller.state));
+        let opened = opened.map_err(|error| self.policy.explain(error))?;
+        let mut splits = pruning::splits_to_read(&opened.dataset, outputs, filters, session);
+        self.part.iter().try_for_each(|part| part.keep_own(&mut splits, &opened, table))?;
+        let dataset = opened.dataset;
         let shown_splits = rows.is_none().then(|| (splits.len(), dataset.splits().count()));
         let picked = projection.cloned().unwrap_or_else(|| (0..outputs.len()).collect());
+        self.policy.note_reading(&picked);
         let schema = Arc::new(self.schema.project(&picked)?);
         // Under a row filter, neither the count of rows nor that of splits may show.
         let count = splits.iter().map(|(_, split)| split.rows).sum::<Option<u64>>().filter(|_| rows.is_none());
@@ -136,12 +139,26 @@ impl TableProvider for Barrier {
 }
 
 impl Policy {
+    fn note_reading(&self, picked: &[usize]) {
+        let outputs =
+            picked.iter().map(|&at| &self.outputs[at]).filter(|output| matches!(output.supply, Supply::Stored { .. }));
+        self.caller.request.activity.note(|record| {
+            record.tables.insert(self.table.name.clone());
+            for output in outputs {
+                let name = format!("{}.{}", self.table.name, self.table.layout.schema.field(output.column).name());
+                record.revealed.extend(output.is_revealed.then(|| name.clone()));
+                record.columns.insert(name);
+            }
+        });
+    }
+
     /// Paths, line numbers and the names of hidden columns are for the operator alone.
     fn explain(&self, error: Error) -> Error {
+        self.caller.services().tables.forget(&self.table);
         match error {
             Error::Denied(_) => error,
-            _ if self.is_operator => error.at(format!("the table {}", self.table.name)),
-            _ => Error::Invalid(format!(
+            _ if self.caller.access.operate().is_some() => error.at(format!("the table {}", self.table.name)),
+            _ => Fault::Unavailable.error(format!(
                 "the table {} cannot be read: a file is missing or damaged, or does not fit the table. The operator \
                  gets the details from the same query",
                 self.table.name
@@ -153,14 +170,14 @@ impl Policy {
 /// Reads splits, and gives the picked outputs of the rows that pass.
 struct Reader {
     policy: Arc<Policy>,
-    dataset: Dataset,
+    dataset: Arc<Dataset>,
     picked: Vec<usize>,
     selection: Selection,
     schema: SchemaRef,
 }
 
 impl Reader {
-    fn new(policy: Arc<Policy>, dataset: Dataset, picked: Vec<usize>, schema: SchemaRef) -> Result<Self> {
+    fn new(policy: Arc<Policy>, dataset: Arc<Dataset>, picked: Vec<usize>, schema: SchemaRef) -> Result<Self> {
         let outputs = || picked.iter().map(|&at| &policy.outputs[at]);
         let limits =
             outputs().flat_map(|output| if let Supply::Stored { limits } = &output.supply { &limits[..] } else { &[] });
@@ -218,7 +235,7 @@ impl Reader {
                 )?)
             }
             Supply::ShiftOffsets { days } => {
-                let key = self.policy.state.shift_key()?;
+                let key = self.policy.caller.state.shift_key()?;
                 Ok(Arc::new(shift_offsets(key, *days, self.clear(batch, &[output.column])?.column(0))?))
             }
         }
@@ -282,7 +299,9 @@ impl ExecutionPlan for BarrierExec {
         // An empty batch would tell of hidden rows, through the counts in EXPLAIN ANALYZE.
         let batches =
             batches.filter(|batch| !batch.as_ref().is_ok_and(|batch| batch.num_rows() == 0)).map(|batch| Ok(batch?));
-        Ok(Box::pin(RecordBatchStreamAdapter::new(self.schema(), futures::stream::iter(batches))))
+        // Reading never waits, so without this a long scan would keep its thread from every other query.
+        let batches = futures::stream::iter(batches).then(|batch| tokio::task::yield_now().map(|()| batch));
+        Ok(Box::pin(RecordBatchStreamAdapter::new(self.schema(), batches)))
     }
 
     fn partition_statistics(&self, partition: Option<usize>) -> common::Result<Arc<Statistics>> {

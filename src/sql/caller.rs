@@ -1,14 +1,33 @@
 use std::sync::Arc;
 
-use arrow::array::ArrayRef;
+use arrow::array::{Array, ArrayRef};
 use chrono::{DateTime, Utc};
-use cloakroom_policies::{Access, TableAccess};
+use cloakroom_policies::{Access, Privilege, TableAccess};
 use cloakroom_tokens::{Element, Mask};
+use tokio_util::sync::CancellationToken;
 
-use crate::catalog::{State, Table};
-use crate::{Converter, Error, Result};
+use super::Runner;
+use crate::audit::Activity;
+use crate::catalog::{AUDIT_TABLE, State, Table};
+use crate::identity::{Identity, Quotas};
+use crate::tables::Tables;
+use crate::{Error, Result};
 
-pub const OPERATOR: &str = "operator";
+/// What every statement works with.
+pub struct Services {
+    pub tables: Tables,
+    pub runner: Runner,
+    pub quotas: Quotas,
+}
+
+/// One action of one identity, before anything is decided.
+#[derive(Clone)]
+pub struct Request {
+    pub identity: Identity,
+    pub activity: Activity,
+    pub services: Arc<Services>,
+    pub cancellation: Option<CancellationToken>,
+}
 
 /// Who runs a statement, and what they may do at that moment.
 pub struct Caller {
@@ -16,19 +35,46 @@ pub struct Caller {
     pub state: Arc<State>,
     pub access: Access<Mask>,
     pub now: DateTime<Utc>,
+    pub request: Request,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Direction {
+    Tokenize,
+    Detokenize,
+}
+
+/// Makes or reverses one element's tokens, for a caller who was found to be allowed.
+pub struct Converter {
+    caller: Arc<Caller>,
+    element: Arc<Element>,
+    direction: Direction,
+}
+
+impl Request {
+    /// Decides from the catalog as it is now.
+    pub async fn caller(&self) -> Result<Arc<Caller>> {
+        self.caller_in(&self.services.tables.catalog.state().await?)
+    }
+
+    pub fn caller_in(&self, state: &Arc<State>) -> Result<Arc<Caller>> {
+        let (now, name) = (Utc::now(), self.identity.name().to_owned());
+        if self.cancellation.as_ref().is_some_and(CancellationToken::is_cancelled) {
+            return Err(crate::Fault::Cancelled.error("the statement was cancelled"));
+        }
+        self.identity.check(state, now.timestamp())?;
+        let access = match self.identity {
+            Identity::Operator => Some(Access::operator()),
+            Identity::User { .. } => state.policy.access(&name, now.timestamp()),
+        };
+        let access = access.ok_or_else(|| Error::Denied(format!("there is no user {name:?}")))?;
+        Ok(Arc::new(Caller { name, state: Arc::clone(state), access, now, request: self.clone() }))
+    }
 }
 
 impl Caller {
-    pub fn new(state: Arc<State>, user: Option<&str>) -> Result<Self> {
-        let now = Utc::now();
-        let access = match user {
-            None => Access::operator(),
-            Some(user) => state
-                .policy
-                .access(user, now.timestamp())
-                .ok_or_else(|| Error::Denied(format!("there is no user {user:?}")))?,
-        };
-        Ok(Self { name: user.unwrap_or(OPERATOR).to_owned(), state, access, now })
+    pub fn services(&self) -> &Services {
+        &self.request.services
     }
 
     /// A table that the caller may not read is not told apart from one that does not exist.
@@ -39,6 +85,11 @@ impl Caller {
             .ok_or_else(|| self.no_table(name))
     }
 
+    /// Whether a list of tables shows this one. The audit log is listed only to those who were granted it.
+    pub fn lists(&self, table: &Table) -> bool {
+        self.access.table(&table.facts()).is_some() && (table.name != AUDIT_TABLE || self.access.operate().is_none())
+    }
+
     pub fn no_table(&self, name: &str) -> Error {
         match self.access.operate() {
             Some(_) => Error::Invalid(format!("there is no table {name:?}; SHOW TABLES lists them")),
@@ -46,36 +97,82 @@ impl Caller {
         }
     }
 
+    /// `None` for the operator, who owns nothing.
+    pub fn as_owner(&self) -> Option<String> {
+        self.access.operate().is_none().then(|| self.name.clone())
+    }
+
     pub fn attribute(&self, name: &str) -> Option<&String> {
         self.state.policy.principal(&self.name)?.attributes.get(&name.to_lowercase())
     }
 
-    pub fn tokenizer(&self, element: &str) -> Result<Converter> {
-        let (element, _proof) = self.element(element, "TOKENIZE", |name| self.access.tokenize(name))?;
-        Ok(Box::new(move |values: &ArrayRef| Ok(element.protect(&element.read_typed(values)?)?)))
-    }
-
-    pub fn detokenizer(&self, element: &str) -> Result<Converter> {
-        let tables: Vec<_> = self.state.tables.values().map(|table| table.facts()).collect();
-        let needs = "a clear REVEAL that no row filter limits";
-        let (element, _proof) = self.element(element, needs, |name| self.access.detokenize(name, &tables))?;
-        if !element.scheme().is_reversible() {
+    pub fn converter(self: &Arc<Self>, direction: Direction, name: &str) -> Result<Converter> {
+        let small = name.to_lowercase();
+        if self.state.elements.contains_key(&small) {
+            self.request.activity.note(|record| _ = record.elements.insert(small.clone()));
+        }
+        let (is_allowed, needs) = match direction {
+            Direction::Tokenize => (self.access.tokenize(&small).is_some(), "TOKENIZE"),
+            Direction::Detokenize => {
+                let uses = |table: &&Arc<Table>| table.layout.protections.iter().any(|leaf| leaf.element == small);
+                let tables: Vec<_> = self.state.tables.values().filter(uses).map(|table| table.facts()).collect();
+                (self.access.detokenize(&small, &tables).is_some(), "a clear REVEAL that no row filter limits")
+            }
+        };
+        if !is_allowed {
+            return Err(Error::Denied(format!("{} needs {needs} on the element {name:?}", self.name)));
+        }
+        let element = self.state.element(name)?;
+        if direction == Direction::Detokenize && !element.scheme().is_reversible() {
             return Err(Error::from(cloakroom_tokens::Error::OneWay).at(format!("the element {}", element.name())));
         }
-        Ok(Box::new(move |tokens: &ArrayRef| {
-            let tokens = element.read_typed(tokens)?;
-            Ok(element.reveal(&tokens, &element.value_type(tokens.data_type()))?)
-        }))
+        Ok(Converter { caller: Arc::clone(self), element, direction })
     }
 
-    fn element<Proof>(
-        &self,
-        name: &str,
-        needs: &str,
-        decide: impl FnOnce(&str) -> Option<Proof>,
-    ) -> Result<(Arc<Element>, Proof)> {
-        let denied = || Error::Denied(format!("{} needs {needs} on the element {name:?}", self.name));
-        let proof = decide(&name.to_lowercase()).ok_or_else(denied)?;
-        Ok((self.state.element(name)?, proof))
+    /// Counts values against the caller's quota for TOKENIZE or LOOKUP, and in the audit record.
+    pub async fn spend(&self, privilege: Privilege, element: &str, values: u64) -> Result<()> {
+        self.request.activity.note(|record| _ = record.elements.insert(element.to_owned()));
+        if let Some(user) = self.state.policy.principal(&self.name) {
+            self.services().quotas.spend(user, privilege, element, values).await?;
+        }
+        self.request.activity.note(|record| {
+            let count = if privilege == Privilege::Lookup { &mut record.looked_up } else { &mut record.tokenized };
+            *count.get_or_insert(0) += values;
+        });
+        Ok(())
+    }
+}
+
+impl Converter {
+    pub async fn convert(&self, values: &ArrayRef) -> Result<ArrayRef> {
+        self.count(values).await?;
+        self.apply(values)
+    }
+
+    /// For code that cannot await.
+    pub fn convert_blocking(&self, values: &ArrayRef) -> Result<ArrayRef> {
+        if !values.is_empty() {
+            self.caller.services().runner.block_on(self.count(values))?;
+        }
+        self.apply(values)
+    }
+
+    async fn count(&self, values: &ArrayRef) -> Result<()> {
+        let count = (values.len() - values.logical_null_count()) as u64;
+        match self.direction {
+            Direction::Tokenize => self.caller.spend(Privilege::Tokenize, self.element.name(), count).await?,
+            Direction::Detokenize => {
+                self.caller.request.activity.note(|record| *record.detokenized.get_or_insert(0) += count)
+            }
+        }
+        Ok(())
+    }
+
+    fn apply(&self, values: &ArrayRef) -> Result<ArrayRef> {
+        let values = self.element.read_typed(values)?;
+        Ok(match self.direction {
+            Direction::Tokenize => self.element.protect(&values)?,
+            Direction::Detokenize => self.element.reveal(&values, &self.element.value_type(values.data_type()))?,
+        })
     }
 }

@@ -3,40 +3,55 @@
 use std::collections::HashSet;
 use std::sync::{Arc, LazyLock};
 
+use chrono::{DateTime, Utc};
 use datafusion::common::tree_node::TreeNodeRecursion;
 use datafusion::common::{Result, plan_err};
-use datafusion::execution::disk_manager::{DiskManagerBuilder, DiskManagerMode};
-use datafusion::execution::object_store::ObjectStoreUrl;
-use datafusion::execution::runtime_env::RuntimeEnvBuilder;
 use datafusion::execution::{SessionState, SessionStateBuilder, SessionStateDefaults as Defaults};
 use datafusion::logical_expr::{LogicalPlan, ScalarUDF};
 use datafusion::prelude::SessionConfig;
+
+use super::{Runner, bounds};
+
+pub const CATALOG: &str = "cloakroom";
+pub const SCHEMA: &str = "public";
 
 /// A function that a new release of the engine adds stays out until it is listed.
 static ALLOWED: LazyLock<HashSet<&str>> =
     LazyLock::new(|| include_str!("allowed_functions.txt").split_whitespace().collect());
 
-pub fn session(own_functions: Vec<Arc<ScalarUDF>>) -> Result<SessionState> {
-    // A spill would put clear values on disk.
-    let no_spills = DiskManagerBuilder::default().with_mode(DiskManagerMode::Disabled);
-    let runtime = RuntimeEnvBuilder::new().with_disk_manager_builder(no_spills).build_arc()?;
-    runtime.deregister_object_store(ObjectStoreUrl::local_filesystem().as_ref())?;
-    let mut config = SessionConfig::new().with_information_schema(false);
+/// `now` is what `now()` gives.
+pub fn session(own_functions: Vec<Arc<ScalarUDF>>, runner: &Runner, now: DateTime<Utc>) -> SessionState {
+    static SCALARS: LazyLock<Vec<Arc<ScalarUDF>>> = LazyLock::new(|| {
+        allowed(Defaults::default_scalar_functions(), |function| function.name())
+            .into_iter()
+            .map(bounds::bounded)
+            .collect()
+    });
+    let mut config =
+        SessionConfig::new().with_information_schema(false).with_default_catalog_and_schema(CATALOG, SCHEMA);
     config.options_mut().sql_parser.enable_ident_normalization = false;
-    let mut scalars = allowed(Defaults::default_scalar_functions(), |function| function.name());
-    scalars.extend(own_functions);
+    // A sort sets this aside for each thread, which a small pool does not have.
+    let set_aside = &mut config.options_mut().execution.sort_spill_reservation_bytes;
+    *set_aside = (runner.limits.memory_bytes as usize / 64).min(1 << 20);
+    let mut planners = Defaults::default_expr_planners();
+    planners.push(Arc::new(bounds::Concatenation::default()));
     let mut session = SessionStateBuilder::new()
         .with_config(config)
-        .with_runtime_env(runtime)
-        .with_expr_planners(Defaults::default_expr_planners())
-        .with_scalar_functions(scalars)
+        .with_runtime_env(Arc::clone(&runner.environment))
+        .with_expr_planners(planners)
+        .with_scalar_functions([&SCALARS[..], &own_functions].concat())
         .with_higher_order_functions(allowed(Defaults::default_higher_order_functions(), |function| function.name()))
         .with_aggregate_functions(allowed(Defaults::default_aggregate_functions(), |function| function.name()))
         .with_window_functions(allowed(Defaults::default_window_functions(), |function| function.name()))
         .with_table_function_list(allowed(Defaults::default_table_functions(), |function| function.name()))
         .build();
     session.mark_start_execution();
-    Ok(session)
+    session.execution_props_mut().query_execution_start_time = Some(now);
+    session
+}
+
+pub fn is_function(name: &str) -> bool {
+    ALLOWED.contains(name)
 }
 
 fn allowed<T>(mut functions: Vec<Arc<T>>, name: impl Fn(&T) -> &str) -> Vec<Arc<T>> {
@@ -77,11 +92,11 @@ mod tests {
         );
     }
 
-    #[test]
-    fn a_session_has_no_store_for_files_and_cannot_spill() {
-        let session = session(Vec::new()).unwrap();
-        assert!(session.runtime_env().object_store(ObjectStoreUrl::local_filesystem()).is_err());
-        assert!(!session.runtime_env().disk_manager.tmp_files_enabled());
+    #[tokio::test]
+    async fn a_session_has_no_store_for_files() {
+        let session = session(Vec::new(), &Runner::new(Default::default()).unwrap(), Utc::now());
+        let local = datafusion::execution::object_store::ObjectStoreUrl::local_filesystem();
+        assert!(session.runtime_env().object_store(local).is_err());
         assert!(session.table_factories().is_empty() && session.get_file_format_factory("csv").is_none());
     }
 }

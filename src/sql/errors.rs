@@ -5,7 +5,7 @@ use cloakroom_formats::scrub;
 use datafusion::error::DataFusionError;
 use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan};
 
-use crate::Error;
+use crate::{Error, Fault};
 
 impl From<Error> for DataFusionError {
     fn from(error: Error) -> Self {
@@ -13,13 +13,15 @@ impl From<Error> for DataFusionError {
     }
 }
 
-/// Our own errors, which are safe as they are.
+/// Our own errors, which are safe as they are. They may be inside the engine's, Arrow's or an I/O error.
 fn ours(error: &DataFusionError) -> Option<Error> {
-    let DataFusionError::External(inner) = error.find_root() else { return None };
-    Some(match inner.downcast_ref::<Error>()? {
-        Error::Denied(cause) => Error::Denied(cause.clone()),
-        other => Error::Sql(other.to_string()),
-    })
+    let mut chain = std::iter::successors(Some(error as &(dyn std::error::Error + 'static)), |error| {
+        match error.downcast_ref::<std::io::Error>() {
+            Some(io) => Some(io.get_ref()?),
+            None => error.source(),
+        }
+    });
+    chain.find_map(|error| error.downcast_ref::<Error>()).map(Error::copy)
 }
 
 /// Before any row is read, the only values that a message can hold are the statement's own literals.
@@ -78,10 +80,12 @@ pub fn while_running(error: &DataFusionError, reveals: bool) -> Error {
             }
             _ => None,
         },
-        DataFusionError::ResourcesExhausted(_) => Some("the query needs more memory than there is".into()),
         _ => None,
     };
     let root = error.find_root();
+    if matches!(root, DataFusionError::ResourcesExhausted(_)) {
+        return Fault::TooLarge.error("the query needs more memory than is free; --memory sets the limit");
+    }
     ours(error).or_else(|| kind(root).map(Error::Sql)).unwrap_or_else(|| match reveals {
         true => Error::Sql(
             "a function or an operator failed on a value. The details are withheld, since they could \

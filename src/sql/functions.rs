@@ -12,9 +12,9 @@ use datafusion::logical_expr::{
     ColumnarValue, ReturnFieldArgs, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature, Volatility,
 };
 
-use super::Caller;
 use super::guard::Marks;
-use crate::{Converter, Error, Result};
+use super::{Caller, Direction};
+use crate::{Error, Result};
 
 /// What a function means to the guard.
 #[derive(Clone)]
@@ -95,8 +95,8 @@ pub fn for_queries(caller: &Arc<Caller>) -> Vec<Arc<ScalarUDF>> {
     };
     let mut functions = identity(caller);
     functions.extend([
-        conversion("tokenize", Role::Tokenize, caller, Caller::tokenizer),
-        conversion("detokenize", Role::Detokenize, caller, Caller::detokenizer),
+        conversion("tokenize", Role::Tokenize, caller, Direction::Tokenize),
+        conversion("detokenize", Role::Detokenize, caller, Direction::Detokenize),
         token.into_udf(),
         Function::pure("lookup", Role::Lookup, 1, DataType::Null, replaced),
     ]);
@@ -104,23 +104,25 @@ pub fn for_queries(caller: &Arc<Caller>) -> Vec<Arc<ScalarUDF>> {
 }
 
 /// Volatile, or the planner would run it on literals and print the result in the plan.
-fn conversion(
-    name: &'static str,
-    role: Role,
-    caller: &Arc<Caller>,
-    converter: fn(&Caller, &str) -> Result<Converter>,
-) -> Arc<ScalarUDF> {
+fn conversion(name: &'static str, role: Role, caller: &Arc<Caller>, direction: Direction) -> Arc<ScalarUDF> {
     let (planner, runner) = (Arc::clone(caller), Arc::clone(caller));
     let return_type = move |arguments: &ReturnFieldArgs| {
         let element = arguments.scalar_arguments.first().copied().flatten().and_then(ScalarValue::try_as_str).flatten();
         let (Some(element), [_, input]) = (element, arguments.arg_fields) else {
             return plan_err!("{name} takes an element's name in quotes, and a value");
         };
-        Ok(converter(&planner, element)?(&new_empty_array(input.data_type()))?.data_type().clone())
+        Ok(planner
+            .converter(direction, element)?
+            .convert_blocking(&new_empty_array(input.data_type()))?
+            .data_type()
+            .clone())
     };
     let body = move |arguments: &[ArrayRef], _| {
         let element = cast(&arguments[0].slice(0, 1), &DataType::Utf8)?;
-        converter(&runner, element.as_string::<i32>().value(0))?(&arguments[1]).map_err(|error| error.at(name))
+        runner
+            .converter(direction, element.as_string::<i32>().value(0))?
+            .convert_blocking(&arguments[1])
+            .map_err(|error| error.at(name))
     };
     Function {
         name,

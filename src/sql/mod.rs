@@ -2,20 +2,30 @@
 //!
 //! A query's path: `spelling` settles the case of names, `engine` plans it over the `view` of each table that
 //! the caller may see, `guard` checks how it uses tokens, and the `barrier` reads only the rows and columns
-//! that the policy lets through.
+//! that the policy lets through. The `runner` runs it apart from the threads that serve connections.
 
 mod admin;
 mod barrier;
+mod bounds;
 mod caller;
 mod engine;
 mod errors;
 mod functions;
 mod guard;
+mod nesting;
+mod parameters;
+mod parts;
+mod presentation;
 mod pruning;
 mod query;
+mod redact;
 mod row_filter;
+mod runner;
+mod script;
 mod spelling;
+mod spill;
 mod statement;
+mod system;
 mod unsound;
 mod view;
 
@@ -23,19 +33,32 @@ use std::sync::Arc;
 
 use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
-pub use caller::Caller;
-use cloakroom_formats::Formats;
+pub use caller::{Caller, Converter, Direction, Request, Services};
+pub use engine::{CATALOG, SCHEMA};
+use futures::StreamExt;
 use futures::stream::BoxStream;
+pub use parameters::Parameter;
+pub use parts::Part;
+pub use presentation::{ELEMENT_KEY, SHOWN_AS_KEY, token_as_text};
+pub use query::QueryOptions;
+pub use runner::{Limits, Runner};
+pub use script::Script;
 use statement::Kind;
 pub use statement::Statement;
+pub use system::{POSTGRES_VERSION, postgres_type, visible_tables};
 
-use crate::Result;
-use crate::catalog::{Catalog, Home};
+use crate::{Error, Result};
 
 pub enum Outcome {
     Rows(Rows),
-    /// What a statement with no rows did.
-    Done(String),
+    Done(Done),
+}
+
+/// What a statement with no result did.
+pub struct Done {
+    pub message: String,
+    /// For a statement that writes rows, how many.
+    pub rows: Option<u64>,
 }
 
 /// The result is whole only if the stream ends without an error.
@@ -44,24 +67,44 @@ pub struct Rows {
     pub batches: BoxStream<'static, Result<RecordBatch>>,
 }
 
-/// Where tables' files are, and how to read them.
-#[derive(Clone)]
-pub struct Storage {
-    pub home: Arc<Home>,
-    pub formats: Arc<Formats>,
-}
-
-/// Runs a statement as `user`, or as the operator.
-pub async fn execute(
-    statement: &Statement,
-    user: Option<&str>,
-    catalog: &Catalog,
-    storage: Storage,
-) -> Result<Outcome> {
-    let caller = async || Caller::new(catalog.state().await?, user).map(Arc::new);
-    match &statement.kind {
-        Kind::Query(query) => query::run(query, caller().await?, storage).await.map(Outcome::Rows),
-        Kind::Show(show) => admin::show(show, &*caller().await?).map(Outcome::Rows),
-        Kind::Change(change) => admin::change(change, user, catalog, &storage).await.map(Outcome::Done),
+impl Rows {
+    pub fn of(batch: RecordBatch) -> Self {
+        Self { schema: batch.schema(), batches: futures::stream::iter([Ok(batch)]).boxed() }
     }
 }
+
+impl From<String> for Outcome {
+    fn from(message: String) -> Self {
+        Self::Done(Done { message, rows: None })
+    }
+}
+
+pub async fn execute(statement: &Statement, request: &Request, options: &QueryOptions) -> Result<Outcome> {
+    match &statement.kind {
+        Kind::Query(query) => {
+            // A writer may delete a snapshot's files in the moment before the reader has said that it needs them.
+            for _ in 0..3 {
+                match query::run(query, request.caller().await?, options).await {
+                    Err(Error::Conflict(_)) if options.part.is_none() => {}
+                    rows => return rows.map(Outcome::Rows),
+                }
+            }
+            Err(Error::Conflict("a table".into()))
+        }
+        Kind::Show(show) => admin::show(show, &*request.caller().await?).map(Outcome::Rows),
+        Kind::Change(change) => admin::change(change, request).await,
+    }
+}
+
+/// The columns that a statement would give, if any. Nothing is read, counted or changed.
+pub async fn describe(statement: &Statement, caller: Arc<Caller>, options: &QueryOptions) -> Result<Option<SchemaRef>> {
+    match &statement.kind {
+        Kind::Query(query) => query::describe(query, caller, options).await.map(Some),
+        Kind::Show(show) => Ok(Some(admin::show(show, &caller)?.schema)),
+        Kind::Change(change) => admin::describe(change),
+    }
+}
+
+pub use parts::divide;
+pub use query::parameter_types;
+pub use redact::note_statement;

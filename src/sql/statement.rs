@@ -1,23 +1,26 @@
-//! Splits SQL into statements, and lets through only the kinds on the allow-list.
+//! Parses one statement, and lets through only the kinds on the allow-list.
 
-use std::ops::ControlFlow;
+use std::collections::BTreeSet;
 
-use datafusion::sql::sqlparser::ast::{self, Expr, Visit, Visitor};
+use datafusion::sql::sqlparser::ast;
 use datafusion::sql::sqlparser::dialect::GenericDialect;
 use datafusion::sql::sqlparser::keywords::Keyword;
 use datafusion::sql::sqlparser::parser::{Parser, ParserError};
 use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan, Tokenizer};
 
 use super::admin::{self, Alteration, Show};
+use super::nesting::{check_depth, check_expansion};
+use super::script::{Script, spell};
+use super::{query, spelling};
 use crate::{Error, Result};
 
-const LONGEST_STATEMENT: usize = 200_000;
-const DEEPEST: usize = 1000;
+pub(super) const LONGEST_STATEMENT: usize = 200_000;
 const MOST_TABLES: usize = 1000;
 
 /// One parsed statement. It has no `Debug`, since it may hold a password or a clear value.
 pub struct Statement {
     pub(super) kind: Kind,
+    pub(super) tokens: Vec<TokenWithSpan>,
 }
 
 pub(super) enum Kind {
@@ -27,9 +30,12 @@ pub(super) enum Kind {
 }
 
 /// Kept as tokens: what its names mean depends on who runs it, and when.
+#[derive(Clone)]
 pub(super) struct Query {
     pub tokens: Vec<TokenWithSpan>,
     pub explain: Option<Explain>,
+    pub relations: BTreeSet<String>,
+    pub aliases: Vec<String>,
 }
 
 #[derive(Clone, Copy)]
@@ -41,10 +47,37 @@ pub(super) struct Explain {
 impl Statement {
     /// Parses all of `sql` before any of it runs.
     pub fn parse_all(sql: &str) -> Result<Vec<Self>> {
-        let tokens = tokenize(sql.trim_start_matches('\u{feff}'))?;
-        let statements =
-            tokens.split(|token| token.token == Token::SemiColon).filter(|tokens| !tokens.iter().all(is_space));
-        statements.map(|tokens| Ok(Self { kind: parse(tokens)? })).collect()
+        Script::split(sql)?.bind(&[])
+    }
+
+    pub(super) fn new(tokens: Vec<TokenWithSpan>) -> Result<Self> {
+        Ok(Self { kind: parse(&tokens)?, tokens })
+    }
+
+    /// SQL that parses to this statement, with its parameters written in.
+    pub fn text(&self) -> String {
+        spell(&self.tokens)
+    }
+
+    /// As PostgreSQL names a finished statement, such as `CREATE ROLE` or `INSERT 0 5`.
+    pub fn tag(&self, rows: Option<u64>) -> String {
+        let mut words =
+            self.tokens.iter().filter(|token| !is_space(token)).map(|token| token.token.to_string().to_uppercase());
+        match (words.next().unwrap_or_default().as_str(), rows) {
+            (verb @ ("CREATE" | "ALTER" | "DROP"), _) => format!("{verb} {}", words.next().unwrap_or_default()),
+            ("INSERT", Some(rows)) => format!("INSERT 0 {rows}"),
+            (verb, Some(rows)) => format!("{verb} {rows}"),
+            (verb, None) => verb.to_owned(),
+        }
+    }
+
+    pub fn changes(&self) -> bool {
+        matches!(self.kind, Kind::Change(_))
+    }
+
+    /// Whether its result is rows that a reader may want.
+    pub fn has_rows(&self) -> bool {
+        if let Kind::Change(change) = &self.kind { matches!(**change, Alteration::CreateKey { .. }) } else { true }
     }
 
     /// Whether `sql` ends in a semicolon that is in no string or comment.
@@ -59,7 +92,7 @@ fn is_any_of(token: &Token, keywords: &[Keyword]) -> bool {
     matches!(token, Token::Word(word) if keywords.contains(&word.keyword))
 }
 
-fn is_space(token: &TokenWithSpan) -> bool {
+pub(super) fn is_space(token: &TokenWithSpan) -> bool {
     matches!(token.token, Token::Whitespace(_))
 }
 
@@ -126,8 +159,9 @@ fn parse(tokens: &[TokenWithSpan]) -> Result<Kind> {
     let starts_query = is_any_of(&first, &[Keyword::SELECT, Keyword::WITH, Keyword::VALUES, Keyword::FROM]);
     if starts_query || first == Token::LParen {
         let tokens = tokens[parser.index()..].to_vec();
-        parse_query(tokens.clone())?;
-        return Ok(Kind::Query(Query { tokens, explain }));
+        let tree = parse_query(tokens.clone())?;
+        let (relations, aliases) = (query::relations(&tree), spelling::aliases(&tree));
+        return Ok(Kind::Query(Query { tokens, explain, relations, aliases }));
     }
     let known = explain.is_none() && admin::starts_statement(&parser);
     if !known {
@@ -135,7 +169,7 @@ fn parse(tokens: &[TokenWithSpan]) -> Result<Kind> {
         return Err(Error::Sql(format!(
             "the statement on line {line} is not allowed. Cloakroom runs SELECT, EXPLAIN SELECT, DESCRIBE, SHOW, GRANT, DENY \
              and REVOKE, \
-             and CREATE, ALTER and DROP for users, roles and elements; load tables with `cloakroom protect`"
+             and CREATE, ALTER and DROP for users, roles, API keys and elements; load tables with `cloakroom protect`"
         )));
     }
     parse_whole(parser, admin::parse)
@@ -144,26 +178,6 @@ fn parse(tokens: &[TokenWithSpan]) -> Result<Kind> {
 pub(super) fn parse_query(tokens: Vec<TokenWithSpan>) -> Result<Box<ast::Query>> {
     let query = parse_whole(parser(tokens), |parser| parser.parse_query())?;
     check_depth(&query)?;
+    check_expansion(&query)?;
     Ok(query)
-}
-
-/// The parser limits parentheses, but builds a chain such as `1 + 1 + …` to any depth.
-pub(super) fn check_depth(tree: &impl Visit) -> Result<()> {
-    struct Depth(usize);
-    impl Visitor for Depth {
-        type Break = ();
-
-        fn pre_visit_expr(&mut self, _: &Expr) -> ControlFlow<()> {
-            self.0 += 1;
-            if self.0 > DEEPEST { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
-        }
-
-        fn post_visit_expr(&mut self, _: &Expr) -> ControlFlow<()> {
-            self.0 -= 1;
-            ControlFlow::Continue(())
-        }
-    }
-    tree.visit(&mut Depth(0))
-        .continue_value()
-        .ok_or_else(|| Error::Sql("an expression is over 1,000 operators deep; use IN for a long list".into()))
 }

@@ -12,13 +12,15 @@ use datafusion::catalog::TableProvider;
 use datafusion::common::{self, Column, TableReference};
 use datafusion::datasource::{ViewTable, provider_as_source};
 use datafusion::logical_expr::{Expr, LogicalPlanBuilder};
+use sha2::{Digest, Sha256};
 
+use super::Caller;
 use super::barrier::{Barrier, Output, Supply};
 use super::functions::{Function, Role};
 use super::guard::{Mark, Marks, Seen};
+use super::parts::Part;
 use super::row_filter::RowFilter;
 use super::spelling::Spellings;
-use super::{Caller, Storage};
 use crate::catalog::Table;
 use crate::{Error, Result};
 
@@ -27,6 +29,8 @@ pub struct TableView {
     plan: ColumnPlan,
     rows: Rows,
     pub columns: Vec<ColumnView>,
+    /// Differs whenever what the caller may see of the table does.
+    pub fingerprint: [u8; 32],
 }
 
 /// A column that exists for the caller.
@@ -55,7 +59,9 @@ pub struct Revealed {
 
 impl TableView {
     pub fn new(caller: &Caller, name: &str) -> Result<Self> {
-        let (table, TableAccess { rows, hidden, columns: decisions, .. }) = caller.table(name)?;
+        let (table, access) = caller.table(name)?;
+        let fingerprint = Sha256::digest(format!("{access:?} {:?}", (&table.id, table.layout.digest()?))).into();
+        let TableAccess { rows, hidden, columns: decisions, .. } = access;
         let plan = caller.state.plan(&table.layout)?;
         let mut leaves: HashMap<String, Vec<LeafView>> = HashMap::new();
         for (step, ColumnAccess { view, lookup }) in plan.steps().iter().zip(decisions) {
@@ -87,11 +93,20 @@ impl TableView {
             .filter(|(_, field)| !hidden.contains(field.name()))
             .map(column)
             .collect();
-        Ok(Self { table, plan, rows, columns })
+        Ok(Self { table, plan, rows, columns, fingerprint })
     }
 
     pub fn stored_schema(&self) -> Schema {
         Schema::new(self.columns.iter().map(|column| column.stored.clone()).collect::<Vec<_>>())
+    }
+
+    pub fn shown_schema(&self) -> Result<Schema> {
+        let field = |column: &ColumnView| Ok(column.stored.clone().with_data_type(column.shown_type()?));
+        Ok(Schema::new(self.columns.iter().map(field).collect::<Result<Vec<_>>>()?))
+    }
+
+    pub fn hides_rows(&self) -> bool {
+        self.rows != Rows::All
     }
 
     pub fn reveals(&self) -> bool {
@@ -102,7 +117,7 @@ impl TableView {
         &self,
         caller: &Arc<Caller>,
         spellings: &Spellings,
-        storage: &Storage,
+        part: Option<&Part>,
     ) -> common::Result<Arc<dyn TableProvider>> {
         // The filter's own error could name a hidden column.
         let compile = |filters: &BTreeSet<String>| {
@@ -127,6 +142,7 @@ impl TableView {
                 column: column.index,
                 supply: Supply::Stored { limits },
                 marks: column.marks(false),
+                is_revealed: column.leaves.iter().any(LeafView::shows_value),
             });
             for revealed in revealed() {
                 if let Some(Mask::Shift { days, by }) = &revealed.mask {
@@ -138,6 +154,7 @@ impl TableView {
                         column,
                         supply: Supply::ShiftOffsets { days: *days },
                         marks: Marks::new(),
+                        is_revealed: false,
                     });
                 }
             }
@@ -148,7 +165,7 @@ impl TableView {
             });
         }
         let barrier =
-            Arc::new(Barrier::new(&self.table, self.plan.clone(), filter_of(&self.rows)?, outputs, caller, storage));
+            Arc::new(Barrier::new(&self.table, self.plan.clone(), filter_of(&self.rows)?, outputs, caller, part));
         if !self.reveals() {
             return Ok(barrier);
         }
@@ -158,6 +175,12 @@ impl TableView {
             None,
         )?;
         Ok(Arc::new(ViewTable::new(scan.project(shown)?.build()?, None)))
+    }
+}
+
+impl LeafView {
+    fn shows_value(&self) -> bool {
+        self.revealed.as_ref().is_some_and(|revealed| revealed.mask != Some(Mask::Token))
     }
 }
 

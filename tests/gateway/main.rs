@@ -19,8 +19,11 @@ struct World {
 impl World {
     async fn new() -> Self {
         let folder = tempfile::tempdir().unwrap();
-        let home = Home { folder: folder.path().join("home"), root_key: folder.path().join("root.key") };
-        Self { gateway: Gateway::open(home, Creation::IfNew, Formats::default()).await.unwrap(), folder }
+        let home = Home::local(folder.path().join("home"), folder.path().join("root.key"));
+        Self {
+            gateway: Gateway::open(home, Creation::IfNew, Formats::default(), Default::default()).await.unwrap(),
+            folder,
+        }
     }
 
     /// Loads a file such as `people.csv` into the table `people`, under rules such as `ssn=ssn, id=integer`.

@@ -3,10 +3,12 @@
 mod data_key;
 mod envelope;
 mod foreign;
+mod scratch;
 mod spool;
 mod stream;
 
 pub use data_key::{DataKey, own_keyring};
 pub use envelope::Envelope;
 pub use foreign::ForeignKeys;
+pub use scratch::ScratchFile;
 pub use spool::Spool;

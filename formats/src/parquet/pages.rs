@@ -12,6 +12,9 @@ use prost::encoding::decode_varint;
 use crate::Source;
 use crate::source::SourceReader;
 
+/// How much is read for a page's header, whose length is not known.
+pub const HEADER_BYTES: u64 = 4096;
+
 pub struct Pages {
     source: Arc<dyn Source>,
     /// Whether every page is encrypted. Each then starts with its length, which the library ignores.
@@ -37,7 +40,7 @@ impl ChunkReader for Pages {
     type T = SourceReader;
 
     fn get_read(&self, start: u64) -> Result<SourceReader> {
-        let mut reader = SourceReader::new(&self.source, start..self.source.size(), 4096);
+        let mut reader = SourceReader::new(&self.source, start..self.source.size(), HEADER_BYTES);
         self.checksums.lock().unwrap_or_else(PoisonError::into_inner).insert(start, checksum(reader.fill_buf()?));
         Ok(reader)
     }

@@ -9,9 +9,10 @@ use parquet::basic::{ColumnOrder, SortOrder, Type};
 use parquet::file::metadata::{ColumnChunkMetaData, RowGroupMetaData};
 
 use super::decrypt::Keys;
-use super::pages::Pages;
+use super::pages::{HEADER_BYTES, Pages};
 use super::{ENCRYPTED_MAGIC, EXTENSIONS, Parquet};
 use crate::input::batch_rows;
+use crate::source::Prefetched;
 use crate::{
     Batches, ColumnStats, DESCRIPTOR_KEY, DataKey, Error, InputFile, InputFormat, ReadOptions, Result, Selection,
     Source, Split, conform, map_leaves,
@@ -99,8 +100,13 @@ impl ParquetFile {
         };
         let rows = batch_rows(group.num_rows() as u64, group.columns().iter().map(decoded).sum());
         let mask = ProjectionMask::roots(footer.parquet_schema(), columns.iter().copied());
+        let chunks = group.columns().iter().enumerate().filter(|(leaf, _)| mask.leaf_included(*leaf));
+        let ranges = chunks
+            .map(|(_, chunk)| chunk.byte_range())
+            .map(|(start, len)| start..self.source.size().min(start.saturating_add(len).saturating_add(HEADER_BYTES)));
+        let source = Prefetched::over(&self.source, &ranges.collect::<Vec<_>>())?;
         let reader = ParquetRecordBatchReaderBuilder::new_with_metadata(
-            Pages::new(&self.source, self.keys.own.get().is_some()),
+            Pages::new(&source, self.keys.own.get().is_some()),
             footer,
         )
         .with_row_groups(vec![split.index])

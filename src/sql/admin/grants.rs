@@ -5,8 +5,8 @@ use std::sync::Arc;
 use cloakroom_policies::{Effect, Grant, GrantKey, Privilege, Scope};
 use cloakroom_tokens::{Mask, Step};
 
-use super::{Decided, Object, Terms, principals, require_administrator};
-use crate::catalog::{Change, Record, RecordId, Table};
+use super::{Decided, Object, Terms, owns, principals, require_administrator};
+use crate::catalog::{AUDIT_TABLE, Change, Record, RecordId, Table};
 use crate::error::refuse;
 use crate::names::Paths;
 use crate::sql::Caller;
@@ -26,15 +26,15 @@ pub fn change(
     let (mut changes, mut notes) = (Vec::new(), Vec::new());
     for &privilege in privileges {
         // Before any name is looked at, so that errors tell a stranger nothing.
-        if !caller.access.grants().any(|grant| grant.key.privilege == Privilege::Admin)
-            || matches!(privilege, Privilege::Select | Privilege::Admin)
-        {
+        let is_owner = matches!(on, Object::Table { name, .. } if owns(caller, name));
+        let is_on_elements = matches!(privilege, Privilege::Reveal | Privilege::Lookup | Privilege::Tokenize);
+        if !(is_on_elements || (is_owner && privilege.is_on_rows())) {
             require_administrator(caller)?;
         }
         check_form(effect, privilege, on, terms)?;
         let scopes = scopes(caller, on).or_else(|error| match on {
             // The error lists the table's columns.
-            Object::Table { .. } => require_administrator(caller).and(Err(error)),
+            Object::Table { .. } if !is_owner => require_administrator(caller).and(Err(error)),
             _ => Err(error),
         });
         for scope in scopes? {
@@ -99,7 +99,15 @@ fn check_form(effect: Option<Effect>, privilege: Privilege, on: &Object, terms: 
         (Privilege::Select, Object::Table { .. }) if has_columns && effect == Some(Effect::Grant) => {
             refuse!("SELECT is granted on a whole table; hide columns with DENY SELECT ON table (column)")
         }
-        (Privilege::Select, Object::Everything | Object::Element(_)) => refuse!("SELECT is on a table"),
+        (_, Object::Everything | Object::Element(_)) if privilege.is_on_rows() => {
+            refuse!("SELECT, INSERT, UPDATE and DELETE are on a table")
+        }
+        (Privilege::Insert | Privilege::Update | Privilege::Delete, _) if has_columns => {
+            refuse!("INSERT, UPDATE and DELETE are on a whole table")
+        }
+        (Privilege::Create, Object::Element(_) | Object::Table { .. }) => {
+            refuse!("CREATE is on nothing: GRANT CREATE TO name")
+        }
         (Privilege::Reveal | Privilege::Lookup, Object::Everything) => {
             refuse!("REVEAL and LOOKUP are on a table, its columns, or an ELEMENT")
         }
@@ -168,8 +176,10 @@ fn authorize(caller: &Caller, privilege: Privilege, scope: &Scope, reached: &[(&
     let named = if let Scope::Element(name) = scope { Some(name.as_str()) } else { None };
     let mut elements = named.into_iter().chain(reached.iter().map(|(_, step)| step.element.name()));
     match privilege {
-        Privilege::Select | Privilege::Admin => Ok(()),
-        _ => elements.try_for_each(|element| require_element(caller, element)),
+        Privilege::Reveal | Privilege::Lookup | Privilege::Tokenize => {
+            elements.try_for_each(|element| require_element(caller, element))
+        }
+        _ => Ok(()),
     }
 }
 
@@ -196,6 +206,11 @@ fn check_terms(
             refuse!(
                 "nothing in {place} is protected, so everyone who may select it sees it clear; hide it with DENY SELECT"
             )
+        }
+        (Scope::Table { name, .. }, Privilege::Insert | Privilege::Update | Privilege::Delete)
+            if name == AUDIT_TABLE =>
+        {
+            refuse!("nobody can write to {name}")
         }
         (Scope::Table { path, .. }, Privilege::Select) if path.len() > 1 => {
             refuse!("DENY SELECT hides whole columns only")

@@ -2,26 +2,30 @@
 
 mod elements;
 mod grants;
+mod keys;
 mod parse;
 mod principals;
 mod show;
 
 use std::sync::Arc;
 
+use arrow::datatypes::SchemaRef;
 use cloakroom_policies::{Effect, PrincipalKind, Privilege};
 use cloakroom_tokens::Mask;
-pub(super) use parse::{parse, starts_statement};
+pub(super) use parse::{WORDS, parse, starts_statement};
 pub use show::show;
 use zeroize::Zeroizing;
 
-use super::{Caller, Storage};
-use crate::catalog::{self, Catalog, Change, RecordId, State};
+use super::{Caller, Outcome, Request};
+use crate::catalog::{Change, RecordId, State, Storage};
+use crate::error::refuse;
 use crate::{Error, Result};
 
 pub enum Show {
     Tables,
     Columns(String),
     Elements,
+    ApiKeys,
     Principals(PrincipalKind),
     Grants { of: Option<String> },
 }
@@ -42,6 +46,11 @@ pub enum Alteration {
         scheme: String,
         options: Options,
         if_absent: bool,
+    },
+    CreateKey {
+        name: String,
+        user: String,
+        until: Option<i64>,
     },
     Drop {
         what: Droppable,
@@ -67,6 +76,7 @@ pub enum Alteration {
 pub enum Droppable {
     Principal(PrincipalKind),
     Element,
+    ApiKey,
     Table,
 }
 
@@ -77,6 +87,9 @@ pub type Options = Vec<(String, Option<Zeroizing<String>>)>;
 pub struct Settings {
     pub password: Option<Zeroizing<String>>,
     pub attributes: Options,
+    pub disabled: Option<bool>,
+    /// `None` is the default.
+    pub quotas: Vec<(Privilege, Option<u64>)>,
 }
 
 pub enum Object {
@@ -94,22 +107,45 @@ pub struct Terms {
     pub lifts_denial: bool,
 }
 
+impl Show {
+    pub fn table(&self) -> Option<&String> {
+        if let Self::Columns(table) = self { Some(table) } else { None }
+    }
+}
+
+impl Alteration {
+    pub fn table(&self) -> Option<&String> {
+        match self {
+            Self::Drop { what: Droppable::Table, name, .. }
+            | Self::Privileges { on: Object::Table { name, .. }, .. } => Some(name),
+            _ => None,
+        }
+    }
+
+    /// The name of what it creates.
+    pub fn new_name(&self) -> Option<&String> {
+        match self {
+            Self::Create { name, .. } | Self::CreateElement { name, .. } | Self::CreateKey { name, .. } => Some(name),
+            _ => None,
+        }
+    }
+}
+
 /// The changes to commit, and what to tell the user.
 type Decided = (Vec<Change>, String);
 
+pub fn describe(alteration: &Alteration) -> Result<Option<SchemaRef>> {
+    matches!(alteration, Alteration::CreateKey { .. }).then(|| Ok(keys::shown(None)?.schema)).transpose()
+}
+
 /// The caller's rights are decided from the same state that the change is committed on.
-pub async fn change(
-    alteration: &Alteration,
-    user: Option<&str>,
-    catalog: &Catalog,
-    storage: &Storage,
-) -> Result<String> {
-    let mut dropped = None;
+pub async fn change(alteration: &Alteration, request: &Request) -> Result<Outcome> {
+    // Once before the write lock is taken too, so that those who may change nothing cannot hold up those who may.
+    authorize(alteration, &*request.caller().await?)?;
+    let (mut dropped, mut new_key) = (None, None);
     let decide = |state: &Arc<State>| {
-        let caller = Arc::new(Caller::new(Arc::clone(state), user)?);
-        if !matches!(alteration, Alteration::Privileges { .. }) {
-            require_administrator(&caller)?;
-        }
+        let caller = request.caller_in(state)?;
+        authorize(alteration, &caller)?;
         match alteration {
             Alteration::Create { kind, name, settings, if_absent } => {
                 principals::create(state, *kind, name, settings, *if_absent)
@@ -119,6 +155,7 @@ pub async fn change(
             Alteration::CreateElement { name, scheme, options, if_absent } => {
                 elements::create(state, name, scheme, options, *if_absent)
             }
+            Alteration::CreateKey { name, user, until } => keys::create(state, name, user, *until, &mut new_key),
             Alteration::Privileges { effect, privileges, on, grantees, terms } => {
                 grants::change(&caller, *effect, privileges, on, grantees, terms)
             }
@@ -126,34 +163,60 @@ pub async fn change(
                 let exists = match what {
                     Droppable::Principal(_) => state.policy.principal(name).is_some(),
                     Droppable::Element => state.elements.contains_key(name),
+                    Droppable::ApiKey => state.api_keys.values().any(|key| key.name == *name),
                     Droppable::Table => state.tables.contains_key(name),
                 };
                 match what {
                     _ if *if_present && !exists => Ok((Vec::new(), format!("there is no {name} to drop"))),
                     Droppable::Principal(kind) => principals::drop(state, *kind, name),
                     Droppable::Element => elements::drop(state, name),
+                    Droppable::ApiKey => keys::drop(state, name),
                     Droppable::Table => {
-                        dropped = Some(Arc::clone(state.tables.get(name).ok_or_else(|| caller.no_table(name))?));
-                        let grants = state
-                            .policy
-                            .grants()
-                            .filter(|grant| grant.key.scope.is_in_table(name))
-                            .map(|grant| RecordId::Grant(grant.clone()));
-                        Ok((
-                            grants.chain([RecordId::Table(name.clone())]).map(Change::Remove).collect(),
-                            format!("dropped the table {name}"),
-                        ))
+                        dropped = state.tables.get(name).cloned();
+                        drop_table(&caller, name)
                     }
                 }
             }
         }
     };
-    let message = catalog.commit(decide).await?;
-    if let Some(catalog::Storage::Stored(files)) = dropped.as_ref().map(|table| &table.storage) {
-        let paths = files.iter().map(|file| storage.home.tables().join(&file.path));
-        paths.filter(|path| path.exists()).try_for_each(std::fs::remove_file)?;
+    let message = request.activity.commit(decide).await?;
+    request.services.tables.delete(dropped.iter().flat_map(|table| table.all_files()))?;
+    Ok(new_key.map_or(message.into(), Outcome::Rows))
+}
+
+/// A GRANT's finer checks depend on what it names.
+fn authorize(alteration: &Alteration, caller: &Caller) -> Result<()> {
+    let administers_something = || caller.access.grants().any(|grant| grant.key.privilege == Privilege::Admin);
+    match alteration {
+        Alteration::AlterUser { name, settings }
+            if *name == caller.name && caller.request.identity.has_password() && settings.is_only_a_password() =>
+        {
+            Ok(())
+        }
+        _ if alteration.table().is_some_and(|table| owns(caller, table)) => Ok(()),
+        Alteration::Drop { what: Droppable::Table, name, if_present: true }
+            if caller.access.may_create() && !caller.state.tables.contains_key(name) =>
+        {
+            Ok(())
+        }
+        Alteration::Privileges { .. } if administers_something() => Ok(()),
+        _ => require_administrator(caller),
     }
-    Ok(message)
+}
+
+/// Losing CREATE takes the owner's powers with it.
+pub fn owns(caller: &Caller, table: &str) -> bool {
+    caller.access.may_create()
+        && caller.state.tables.get(table).is_some_and(|table| table.owner.as_ref() == Some(&caller.name))
+}
+
+fn drop_table(caller: &Caller, name: &str) -> Result<Decided> {
+    if matches!(caller.state.tables.get(name).ok_or_else(|| caller.no_table(name))?.storage, Storage::Audit) {
+        refuse!("the table {name} is built in");
+    }
+    let grants = caller.state.policy.grants().filter(|grant| grant.key.scope.is_in_table(name));
+    let records = grants.map(|grant| RecordId::Grant(grant.clone())).chain([RecordId::Table(name.to_owned())]);
+    Ok((records.map(Change::Remove).collect(), format!("dropped the table {name}")))
 }
 
 fn require_administrator(caller: &Caller) -> Result<()> {

@@ -10,17 +10,27 @@ use datafusion::sql::sqlparser::tokenizer::Token;
 use zeroize::Zeroizing;
 
 use super::{Alteration, Droppable, Object, Options, Settings, Show, Terms};
-use crate::sql::statement::{Kind, check_depth};
+use crate::sql::nesting::check_depth;
+use crate::sql::script::spell;
+use crate::sql::statement::Kind;
 
 type Parsed<T> = Result<T, ParserError>;
 
-const PRIVILEGES: [(&str, Privilege); 5] = [
+const PRIVILEGES: [(&str, Privilege); 9] = [
     ("select", Privilege::Select),
     ("reveal", Privilege::Reveal),
     ("tokenize", Privilege::Tokenize),
     ("lookup", Privilege::Lookup),
     ("admin", Privilege::Admin),
+    ("insert", Privilege::Insert),
+    ("update", Privilege::Update),
+    ("delete", Privilege::Delete),
+    ("create", Privilege::Create),
 ];
+
+/// Our keywords that may not be the parser's.
+pub const WORDS: &str = "admin age api bucket disable element elements enable grants hash keys lookup masked quota redact \
+                         reveal roles shift tokenize unlimited until users";
 
 /// Words that would be read as privileges, now or in a later release, so no role may have them as its name.
 pub const PRIVILEGE_WORDS: [&str; 12] =
@@ -31,7 +41,7 @@ pub fn starts_statement(parser: &Parser) -> bool {
     matches!(
         (word(0).as_str(), word(1).as_str()),
         ("grant" | "deny" | "revoke" | "show" | "describe" | "desc", _)
-            | ("create" | "drop", "user" | "role" | "element")
+            | ("create" | "drop", "user" | "role" | "element" | "api")
             | ("alter", "user")
             | ("drop", "table")
     )
@@ -69,15 +79,25 @@ impl Words<'_, '_> {
         Ok(match () {
             _ if self.take("tables") => Show::Tables,
             _ if self.take("elements") => Show::Elements,
+            _ if self.take("api keys") => Show::ApiKeys,
             _ if self.take("users") => Show::Principals(PrincipalKind::User),
             _ if self.take("roles") => Show::Principals(PrincipalKind::Role),
             _ if self.take("columns from") => Show::Columns(self.table()?),
             _ if self.take("grants") => Show::Grants { of: self.take("for").then(|| self.name()).transpose()? },
-            _ => return self.expected("TABLES, COLUMNS FROM, ELEMENTS, USERS, ROLES or GRANTS"),
+            _ => return self.expected("TABLES, COLUMNS FROM, ELEMENTS, USERS, ROLES, API KEYS or GRANTS"),
         })
     }
 
     fn create(&mut self) -> Parsed<Alteration> {
+        if self.take("api") {
+            let name = self.expect("key").and_then(|()| self.name())?;
+            let user = self.expect("for").and_then(|()| self.name())?;
+            return Ok(Alteration::CreateKey {
+                name,
+                user,
+                until: self.take("until").then(|| self.moment()).transpose()?,
+            });
+        }
         let (what, if_absent, name) = (self.next_word()?, self.take("if not exists"), self.name()?);
         Ok(match what.as_str() {
             "user" => Alteration::Create { kind: PrincipalKind::User, name, settings: self.settings()?, if_absent },
@@ -101,6 +121,7 @@ impl Words<'_, '_> {
             "user" => Droppable::Principal(PrincipalKind::User),
             "role" => Droppable::Principal(PrincipalKind::Role),
             "element" => Droppable::Element,
+            "api" => self.expect("key").map(|()| Droppable::ApiKey)?,
             _ => Droppable::Table,
         };
         Ok(Alteration::Drop { what, if_present: self.take("if exists"), name: self.name()? })
@@ -113,12 +134,40 @@ impl Words<'_, '_> {
             if self.take("password") {
                 let _optional = self.0.consume_token(&Token::Eq);
                 settings.password = Some(self.text("a password in single quotes")?);
+            } else if self.take("disable") {
+                settings.disabled = Some(true);
+            } else if self.take("enable") {
+                settings.disabled = Some(false);
+            } else if !introduced && self.take("quota") {
+                settings.quotas.push(self.quota()?);
             } else if introduced {
                 settings.attributes.extend(self.options()?);
             } else {
                 return Ok(settings);
             }
         }
+    }
+
+    fn quota(&mut self) -> Parsed<(Privilege, Option<u64>)> {
+        let privilege = match () {
+            _ if self.take("tokenize") => Privilege::Tokenize,
+            _ if self.take("lookup") => Privilege::Lookup,
+            _ => return self.expected("TOKENIZE or LOOKUP"),
+        };
+        let values = match () {
+            _ if self.take("default") => None,
+            _ if self.take("unlimited") => Some(u64::MAX),
+            _ => Some(self.number::<i64>("a number of values, UNLIMITED or DEFAULT")? as u64),
+        };
+        Ok((privilege, values))
+    }
+
+    /// In seconds since 1970.
+    fn moment(&mut self) -> Parsed<i64> {
+        let (expected, place) = ("a date or a time in quotes, as in '2030-01-01'", self.0.peek_token());
+        let moment =
+            string_to_datetime(&chrono::Utc, &self.text(expected)?).or_else(|_| self.0.expected(expected, place))?;
+        Ok(moment.timestamp())
     }
 
     /// `(a = 1, b = 'x', c)`, where `c` is true. The parentheses may be left out.
@@ -156,7 +205,7 @@ impl Words<'_, '_> {
         }
         let privileges = self.list(|words| match PRIVILEGES.iter().find(|(word, _)| words.take(word)) {
             Some((_, privilege)) => Ok(*privilege),
-            None => words.expected("SELECT, REVEAL, TOKENIZE, LOOKUP or ADMIN"),
+            None => words.expected("SELECT, REVEAL, TOKENIZE, LOOKUP, INSERT, UPDATE, DELETE, CREATE or ADMIN"),
         })?;
         let on = match () {
             _ if self.take("on element") => Object::Element(self.name()?),
@@ -186,16 +235,14 @@ impl Words<'_, '_> {
         let mut terms = Terms::default();
         loop {
             if terms.row_filter.is_none() && self.take("where") {
-                let filter = self.0.parse_expr()?;
+                let (start, filter) = (self.0.index(), self.0.parse_expr()?);
                 check_depth(&filter).map_err(|_| ParserError::RecursionLimitExceeded)?;
-                terms.row_filter = Some(filter.to_string());
+                terms.row_filter =
+                    Some(spell(&(start..self.0.index()).map(|at| self.0.token_at(at).clone()).collect::<Vec<_>>()));
             } else if terms.mask.is_none() && self.take("masked with") {
                 terms.mask = Some(self.mask()?);
             } else if terms.until.is_none() && self.take("until") {
-                let (expected, place) = ("a date or a time in quotes, as in '2030-01-01'", self.0.peek_token());
-                let until = string_to_datetime(&chrono::Utc, &self.text(expected)?)
-                    .or_else(|_| self.0.expected(expected, place))?;
-                terms.until = Some(until.timestamp());
+                terms.until = Some(self.moment()?);
             } else {
                 return Ok(terms);
             }

@@ -1,12 +1,13 @@
-use argon2::{Argon2, PasswordHasher};
+use std::sync::Arc;
+
 use cloakroom_policies::{Principal, PrincipalKind};
 
 use super::parse::PRIVILEGE_WORDS;
 use super::{Decided, Settings};
-use crate::catalog::{Change, Record, RecordId, State};
+use crate::catalog::{Change, Record, RecordId, State, Table};
 use crate::error::refuse;
+use crate::identity::{OPERATOR, hash_password};
 use crate::names::new_name;
-use crate::sql::caller::OPERATOR;
 use crate::{Error, Result};
 
 pub fn create(state: &State, kind: PrincipalKind, name: &str, settings: &Settings, if_absent: bool) -> Result<Decided> {
@@ -25,8 +26,8 @@ pub fn create(state: &State, kind: PrincipalKind, name: &str, settings: &Setting
 }
 
 pub fn alter(state: &State, name: &str, settings: &Settings) -> Result<Decided> {
-    if settings.password.is_none() && settings.attributes.is_empty() {
-        refuse!("ALTER USER takes PASSWORD '…' or SET attribute = '…'");
+    if settings.password.is_none() && settings.is_only_a_password() {
+        refuse!("ALTER USER takes PASSWORD '…', SET attribute = '…', QUOTA, DISABLE or ENABLE");
     }
     Ok((
         vec![put(with_settings(find(state, name, Some(PrincipalKind::User))?.clone(), settings)?)],
@@ -34,11 +35,16 @@ pub fn alter(state: &State, name: &str, settings: &Settings) -> Result<Decided> 
     ))
 }
 
-/// Its grants and memberships go too, so that a later namesake inherits nothing.
+/// Its grants, keys, memberships and ownerships go too, so that a later namesake inherits nothing.
 pub fn drop(state: &State, kind: PrincipalKind, name: &str) -> Result<Decided> {
     find(state, name, Some(kind))?;
     let grants = state.policy.grants_to(name).map(|grant| RecordId::Grant(grant.clone()));
     let mut changes: Vec<Change> = grants.chain([RecordId::Principal(name.to_owned())]).map(Change::Remove).collect();
+    let keys = state.api_keys.values().filter(|key| key.user == name);
+    changes.extend(keys.map(|key| Change::Remove(RecordId::ApiKey(key.id.clone()))));
+    let owned = state.tables.values().filter(|table| table.owner.as_deref() == Some(name));
+    changes
+        .extend(owned.map(|table| Change::Put(Record::Table(Arc::new(Table { owner: None, ..Table::clone(table) })))));
     for mut member in state.policy.principals().filter(|member| member.roles.contains(name)).cloned() {
         member.roles.remove(name);
         changes.push(put(member));
@@ -77,15 +83,22 @@ pub fn find<'a>(state: &'a State, name: &str, kind: Option<PrincipalKind>) -> Re
     found.ok_or_else(|| Error::Invalid(format!("there is no {} {name:?}", kind.map_or("user or role", noun))))
 }
 
+impl Settings {
+    pub fn is_only_a_password(&self) -> bool {
+        self.attributes.is_empty() && self.disabled.is_none() && self.quotas.is_empty()
+    }
+}
+
 fn with_settings(mut user: Principal, settings: &Settings) -> Result<Principal> {
     if let Some(password) = &settings.password {
-        if password.is_empty() {
-            refuse!("a password cannot be empty");
-        }
-        let hash = Argon2::default()
-            .hash_password(password.as_bytes())
-            .map_err(|_| Error::Invalid("the password could not be hashed".into()))?;
-        user.password_hash = Some(hash.to_string());
+        user.password = Some(tokio::task::block_in_place(|| hash_password(password))?);
+    }
+    user.disabled = settings.disabled.unwrap_or(user.disabled);
+    for (privilege, quota) in &settings.quotas {
+        match quota {
+            Some(quota) => user.quotas.insert(*privilege, *quota),
+            None => user.quotas.remove(privilege),
+        };
     }
     for (name, value) in &settings.attributes {
         match value {

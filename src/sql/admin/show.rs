@@ -3,14 +3,13 @@
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, RecordBatch, StringArray};
-use cloakroom_policies::{self as policies, Grant, Privilege, Scope};
+use cloakroom_policies::{self as policies, Grant, Principal, Privilege, Scope};
 use cloakroom_tokens::Mask;
-use futures::StreamExt;
 
 use super::elements::columns_of;
 use super::{Show, principals, require_administrator};
 use crate::Result;
-use crate::catalog::Storage;
+use crate::catalog::{ApiKey, Storage};
 use crate::sql::view::{ColumnView, LeafView, TableView};
 use crate::sql::{Caller, Rows};
 
@@ -20,9 +19,14 @@ pub fn show(what: &Show, caller: &Caller) -> Result<Rows> {
     let (state, is_administrator) = (&caller.state, caller.access.is_administrator());
     match what {
         Show::Tables => {
-            let visible = state.tables.values().filter(|table| is_administrator || caller.table(&table.name).is_ok());
-            let kind = |storage: &Storage| {
-                if matches!(storage, Storage::Stored(_)) { "stored" } else { "attached" }.to_owned()
+            let visible = state
+                .tables
+                .values()
+                .filter(|table| caller.lists(table) || (is_administrator && !matches!(table.storage, Storage::Audit)));
+            let kind = |storage: &Storage| match storage {
+                Storage::Stored(_) => "stored".to_owned(),
+                Storage::Attached(_) => "attached".to_owned(),
+                Storage::Audit => "built in".to_owned(),
             };
             rows(["table", "kind"], visible.map(|table| [Some(table.name.clone()), Some(kind(&table.storage))]))
         }
@@ -55,12 +59,26 @@ pub fn show(what: &Show, caller: &Caller) -> Result<Rows> {
         Show::Principals(kind) => {
             require_administrator(caller)?;
             rows(
-                ["name", "roles", "attributes"],
+                ["name", "roles", "attributes", "settings"],
                 state.policy.principals().filter(|principal| principal.kind == *kind).map(|principal| {
                     let attributes = principal.attributes.iter().map(|(name, value)| format!("{name} = {value}"));
-                    [Some(principal.name.clone()), list(principal.roles.iter().cloned()), list(attributes)]
+                    [
+                        Some(principal.name.clone()),
+                        list(principal.roles.iter().cloned()),
+                        list(attributes),
+                        list(settings(principal)),
+                    ]
                 }),
             )
+        }
+        Show::ApiKeys => {
+            let mut keys: Vec<_> =
+                state.api_keys.values().filter(|key| is_administrator || key.user == caller.name).collect();
+            keys.sort_by_key(|key| &key.name);
+            let row = |key: &ApiKey| {
+                [Some(key.name.clone()), Some(key.user.clone()), moment(key.created), key.until.and_then(moment)]
+            };
+            rows(["name", "user", "created", "until"], keys.into_iter().map(row))
         }
         Show::Grants { of } => grants(caller, of.as_deref()),
     }
@@ -119,10 +137,33 @@ fn grant_row(Grant { key, mask, until }: &Grant<Mask>, in_full: bool) -> Row<8> 
         .map(|mask| if in_full { mask.to_string() } else { mask_name(mask) })
         .filter(|_| key.privilege == Privilege::Reveal);
     let filter = key.row_filter.clone().map(|filter| if in_full { filter } else { "(some rows)".into() });
-    let until = until
-        .and_then(|until| chrono::DateTime::from_timestamp(until, 0))
-        .map(|until| until.format("%Y-%m-%dT%H:%M:%SZ").to_string());
-    [Some(key.grantee.clone()), word(&key.effect), word(&key.privilege), on, column, mask, filter, until]
+    [
+        Some(key.grantee.clone()),
+        word(&key.effect),
+        word(&key.privilege),
+        on,
+        column,
+        mask,
+        filter,
+        until.and_then(moment),
+    ]
+}
+
+fn moment(seconds: i64) -> Option<String> {
+    Some(chrono::DateTime::from_timestamp(seconds, 0)?.format("%Y-%m-%dT%H:%M:%SZ").to_string())
+}
+
+fn settings(user: &Principal) -> impl Iterator<Item = String> {
+    let quota = |(privilege, &values): (&Privilege, &u64)| {
+        let values = if values == u64::MAX { "unlimited".into() } else { values.to_string() };
+        format!("quota {privilege:?} {values}").to_lowercase()
+    };
+    let flags = [(user.disabled, "disabled"), (user.password.is_some(), "has a password")];
+    flags
+        .into_iter()
+        .filter(|(is_set, _)| *is_set)
+        .map(|(_, flag)| flag.to_owned())
+        .chain(user.quotas.iter().map(quota))
 }
 
 /// Without the column that `shift` goes by, which may be hidden.
@@ -157,9 +198,9 @@ fn list(items: impl Iterator<Item = String>) -> Option<String> {
     items.reduce(|list, item| list + ", " + &item)
 }
 
-fn rows<const N: usize>(header: [&str; N], rows: impl Iterator<Item = Row<N>>) -> Result<Rows> {
+pub fn rows<const N: usize>(header: [&str; N], rows: impl Iterator<Item = Row<N>>) -> Result<Rows> {
     let rows: Vec<Row<N>> = rows.collect();
     let column = |at: usize| Arc::new(rows.iter().map(|row| row[at].as_deref()).collect::<StringArray>()) as ArrayRef;
     let batch = RecordBatch::try_from_iter_with_nullable((0..N).map(|at| (header[at], column(at), true)))?;
-    Ok(Rows { schema: batch.schema(), batches: futures::stream::iter([Ok(batch)]).boxed() })
+    Ok(Rows::of(batch))
 }

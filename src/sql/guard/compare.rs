@@ -185,11 +185,17 @@ impl Guard<'_> {
             .into());
         }
         let token = |value: &Option<ScalarValue>| -> Result<ArrayRef> {
-            let value = value.as_ref().ok_or_else(|| refusal("lookup() takes only a literal".into()))?.to_array()?;
+            let value = value
+                .as_ref()
+                .ok_or_else(|| refusal("lookup() takes only a literal or a parameter".into()))?
+                .to_array()?;
             let tokens = mark.element.read_typed(&value).and_then(|value| mark.element.protect(&value));
             Ok(tokens.map_err(|error| Error::from(error).at("lookup"))?)
         };
         let wanted = values.iter().map(token).collect::<Result<Vec<_>>>()?;
+        if mark.seen != Seen::Clear {
+            self.lookups.push((mark.element.name().to_owned(), wanted.len() as u64));
+        }
         let body = move |columns: &[ArrayRef], rows: usize| {
             let matches = |found: BooleanArray, token: &ArrayRef| {
                 or_kleene(&found, &eq(&columns[0], &Scalar::new(cast(token, columns[0].data_type())?))?)
@@ -206,6 +212,7 @@ fn looked_up(expr: &Expr) -> Option<Option<ScalarValue>> {
     let Expr::ScalarFunction(call) = expr else { return None };
     matches!(Function::of(&call.func)?.role, Role::Lookup).then(|| match call.args.first()? {
         Expr::Literal(value, _) => Some(value.clone()),
+        Expr::Negative(inner) => inner.as_literal()?.arithmetic_negate().ok(),
         // `DATE '1990-01-02'` is planned as a cast.
         Expr::Cast(typed) => typed.expr.as_literal()?.cast_to(typed.field.data_type()).ok(),
         _ => None,

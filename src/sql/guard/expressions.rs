@@ -15,6 +15,7 @@ use super::Guard;
 use super::compare::Operand;
 use super::marks::*;
 use super::plans::subquery_of;
+use crate::sql::Direction;
 use crate::sql::functions::{Function, Role};
 
 /// Functions that give one of their first argument's values, or a list of them.
@@ -202,7 +203,8 @@ impl Guard<'_> {
         };
         let name = name.try_as_str().flatten().unwrap_or_default();
         // The privilege is checked before the name is, so that the names of elements do not leak.
-        if makes_tokens { self.caller.tokenizer(name) } else { self.caller.detokenizer(name) }.map(drop)?;
+        self.caller.converter(if makes_tokens { Direction::Tokenize } else { Direction::Detokenize }, name)?;
+        self.detokenizes |= !makes_tokens;
         let (element, checked) = (self.caller.state.element(name)?, self.expr(std::mem::take(input), scope)?);
         let fits = |mark: &Mark| match mark.seen {
             Seen::Clear => makes_tokens,

@@ -10,6 +10,8 @@ mod expressions;
 mod marks;
 mod plans;
 
+use std::sync::Arc;
+
 use datafusion::common::{Column, Result};
 use datafusion::logical_expr::LogicalPlan;
 use marks::Scope;
@@ -17,14 +19,28 @@ pub use marks::{Mark, Marks, Seen};
 
 use super::Caller;
 
+pub struct Guarded {
+    pub plan: LogicalPlan,
+    /// For each column of the result.
+    pub marks: Vec<Marks>,
+    /// An element, and how many values `lookup` is given for it.
+    pub lookups: Vec<(String, u64)>,
+    pub detokenizes: bool,
+}
+
 /// `plan` must come straight from the SQL planner, before casts are added.
-pub fn check(plan: LogicalPlan, caller: &Caller) -> Result<LogicalPlan> {
+pub fn check(plan: LogicalPlan, caller: &Arc<Caller>) -> Result<Guarded> {
     let twin_ending = format!(" token {}", cloakroom_keys::random_id().map_err(crate::Error::from)?);
-    Ok(Guard { caller, twin_ending, outer: Vec::new(), recursive: Vec::new() }.visible(plan)?.0)
+    let (outer, recursive, lookups, detokenizes) = Default::default();
+    let mut guard = Guard { caller, twin_ending, outer, recursive, lookups, detokenizes };
+    let (plan, marks) = guard.visible(plan)?;
+    Ok(Guarded { plan, marks, lookups: guard.lookups, detokenizes: guard.detokenizes })
 }
 
 struct Guard<'a> {
-    caller: &'a Caller,
+    caller: &'a Arc<Caller>,
+    lookups: Vec<(String, u64)>,
+    detokenizes: bool,
     /// Random, so that a statement cannot name a twin.
     twin_ending: String,
     /// What the enclosing queries offer to a subquery, innermost last.

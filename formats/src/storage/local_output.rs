@@ -10,11 +10,11 @@ use tempfile::TempPath;
 use crate::source::checked_len;
 use crate::{Error, Result, Source};
 
-/// A file that appears under its name whole and durable, or not at all. Only its owner can read it.
+/// A local file that only its owner can read.
 ///
-/// On Linux it has no name until then, so not even `kill -9` leaves a part behind. Elsewhere it has a
+/// On Linux it has no name until it is published, so not even `kill -9` leaves a part behind. Elsewhere it has a
 /// hidden one.
-pub struct PendingFile {
+pub struct LocalOutput {
     file: File,
     hidden: Option<TempPath>,
     path: PathBuf,
@@ -26,7 +26,7 @@ pub struct PendingFile {
 /// The disk is told to start on each stretch of this size, so that little is left for the final sync.
 const WRITE_BEHIND: u64 = 8 << 20;
 
-impl PendingFile {
+impl LocalOutput {
     pub fn create(path: &Path) -> Result<Self> {
         let (name, folder) = (path.display().to_string(), folder_of(path));
         let (file, hidden) = match nameless::create(folder) {
@@ -65,7 +65,7 @@ impl PendingFile {
     }
 }
 
-impl Write for PendingFile {
+impl Write for LocalOutput {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         let amount = self.file.write(bytes)?;
         self.written += amount as u64;
@@ -81,7 +81,7 @@ impl Write for PendingFile {
     }
 }
 
-impl Source for PendingFile {
+impl Source for LocalOutput {
     fn name(&self) -> &str {
         &self.name
     }

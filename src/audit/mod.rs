@@ -1,0 +1,10 @@
+//! The audit log: what a record holds, how records get to disk, and the table that shows them.
+
+mod activity;
+mod log;
+mod metrics;
+mod rows;
+
+pub use activity::{Action, Activity, Record, Recording};
+pub use log::Log;
+pub use rows::AuditRows;

@@ -1,0 +1,65 @@
+//! `serve`.
+
+use std::io::{self, Write};
+
+use cloakroom_formats::Formats;
+use tokio::signal::unix::{SignalKind, signal};
+
+use super::arguments::Serve;
+use super::note;
+use crate::error::refuse;
+use crate::{Creation, Gateway, Limits, Result, Server, ServerOptions};
+
+pub async fn run(serve: Serve, formats: Formats) -> Result<()> {
+    // The usual limit of 1,024 open files is below what the connections alone may take.
+    rlimit::increase_nofile_limit(u64::MAX)?;
+    let queries = super::runtime()?;
+    let limits = Limits {
+        statement_time: serve.statement_timeout,
+        stall_time: serve.stall_timeout,
+        token_lifetime: serve.token_lifetime,
+        runtime: Some(queries.handle().clone()),
+        ..super::limits(&serve.resources)
+    };
+    let work = async {
+        let gateway = super::open(Creation::IfNew, formats, limits).await?;
+        listen(&gateway, serve).await.and(gateway.close().await)
+    };
+    let outcome = work.await;
+    queries.shutdown_background();
+    outcome
+}
+
+async fn listen(gateway: &Gateway, serve: Serve) -> Result<()> {
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let Serve { http, postgres, flight, tls_cert, tls_key, connections, private, user, .. } = serve;
+    let options = ServerOptions {
+        http: http.0,
+        postgres: postgres.0,
+        flight: flight.0,
+        tls: tls_cert.zip(tls_key),
+        connections: connections as usize,
+    };
+    let server = Server::bind(gateway.clone(), options).await?;
+    let urls = server.urls()?;
+    if private {
+        let Some((_, url)) = urls.iter().find(|(protocol, _)| *protocol == "http") else {
+            refuse!("--private needs --http")
+        };
+        let session = super::session(gateway, user);
+        session.confirm_login().await?;
+        writeln!(io::stdout(), "{}", serde_json::json!({"url": url, "api_key": *server.private_key(&session)?}))?;
+    }
+    urls.iter().for_each(|(protocol, url)| note!("{protocol}: listening on {url}"));
+    note!("ready");
+    let parent_left = async { tokio::task::spawn_blocking(|| io::copy(&mut io::stdin(), &mut io::sink())).await };
+    let stop = async {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+            _ = parent_left, if private => {}
+        }
+        note!("stopping");
+    };
+    server.run(stop).await
+}

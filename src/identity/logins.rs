@@ -1,0 +1,207 @@
+//! Turns credentials into identities, for every protocol.
+
+use std::collections::HashMap;
+use std::net::IpAddr;
+use std::sync::{Arc, Mutex, OnceLock};
+use std::time::{Duration, Instant};
+
+use cloakroom_keys::Key;
+use cloakroom_policies::{Password, PrincipalKind};
+use pgwire::api::auth::sasl::scram::ScramSecret;
+use tokio::sync::Semaphore;
+use zeroize::Zeroizing;
+
+use super::throttle::Throttle;
+use super::{Credential, Identity, Sealer, active_user, api_keys, passwords};
+use crate::audit::{Action, Log, Record, Recording};
+use crate::catalog::{ApiKey, Catalog, State};
+use crate::error::lock;
+use crate::{Error, Fault, Result};
+
+/// HTTP Basic sends the password with each call, and Argon2 takes tens of milliseconds.
+const REMEMBERED: Duration = Duration::from_secs(300);
+
+/// What a bearer token is good for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum TokenScope {
+    Everything,
+    /// Tokenizing and detokenizing only, for a token that is sent to another engine's workers.
+    Conversions,
+}
+
+impl TokenScope {
+    fn kind(self) -> &'static str {
+        if self == Self::Everything { "bearer token" } else { "bearer token for tokenizing" }
+    }
+}
+
+pub struct Logins {
+    pub sealer: Sealer,
+    catalog: Arc<Catalog>,
+    log: Arc<Log>,
+    throttle: Mutex<Throttle>,
+    /// By a MAC of the stored salt and the password, so that a new password ends it.
+    verified: Mutex<HashMap<[u8; 32], Instant>>,
+    verified_key: Key,
+    /// Each hash takes a core and 19 MiB.
+    hashing: Arc<Semaphore>,
+    private: OnceLock<(ApiKey, Identity)>,
+}
+
+/// The other end of a connection.
+#[derive(Clone)]
+pub struct Peer {
+    pub address: IpAddr,
+    /// As the audit log names it.
+    pub client: Arc<str>,
+}
+
+/// A SCRAM exchange between its two steps.
+pub struct Challenge {
+    name: String,
+    stored: Option<Password>,
+}
+
+impl Logins {
+    pub fn new(catalog: Arc<Catalog>, log: Arc<Log>) -> Result<Self> {
+        let (throttle, verified, private) = Default::default();
+        let hashing =
+            Arc::new(Semaphore::new(std::thread::available_parallelism().map_or(1, |cores| cores.get().div_ceil(2))));
+        let (sealer, verified_key) = (Sealer::new(&catalog.last_seen()), Key::random()?);
+        Ok(Self { sealer, catalog, log, throttle, verified, verified_key, hashing, private })
+    }
+
+    pub async fn by_password(&self, name: &str, password: &str, peer: &Peer) -> Result<Identity> {
+        let name = name.to_lowercase();
+        // The throttle comes first even for a remembered password, or guessing would go on at full speed.
+        let remembered = |state: &State| {
+            lock(&self.throttle).check(Some(&name), peer.address, Instant::now())?;
+            let is_recent = |stored: &&Password| {
+                lock(&self.verified).get(&self.mac(stored, password)).is_some_and(|at| at.elapsed() < REMEMBERED)
+            };
+            Ok::<_, Error>(stored_password(state, &name).filter(is_recent).map(|stored| with_password(&name, stored)))
+        };
+        if let Some(identity) = remembered(&self.catalog.last_seen())? {
+            return Ok(identity);
+        }
+        // The turn lasts until a failure is counted, so that guesses sent together cannot all pass the throttle.
+        let turn = Arc::clone(&self.hashing).acquire_owned().await.map_err(std::io::Error::other)?;
+        let state = self.catalog.state().await?;
+        if let Some(identity) = remembered(&state)? {
+            return Ok(identity);
+        }
+        let stored = stored_password(&state, &name);
+        let is_right = password.len() <= passwords::LONGEST_PASSWORD
+            && tokio::task::block_in_place(|| passwords::verify(stored, password));
+        let stored = stored.filter(|_| is_right);
+        if let Some(stored) = stored {
+            let mut verified = lock(&self.verified);
+            verified.retain(|_, at| at.elapsed() < REMEMBERED);
+            verified.insert(self.mac(stored, password), Instant::now());
+        }
+        let identity = self.conclude(&name, stored, &mut lock(&self.throttle), peer);
+        drop(turn);
+        identity
+    }
+
+    pub async fn begin_scram(&self, name: &str) -> Result<(Challenge, ScramSecret)> {
+        let (state, name) = (self.catalog.state().await?, name.to_lowercase());
+        let stored = stored_password(&state, &name);
+        Ok((Challenge { stored: stored.cloned(), name: name.clone() }, passwords::scram_secret(stored, &name, &state)))
+    }
+
+    pub fn finish_scram(&self, challenge: &Challenge, is_proven: bool, peer: &Peer) -> Result<Identity> {
+        let mut throttle = lock(&self.throttle);
+        throttle.check(Some(&challenge.name), peer.address, Instant::now())?;
+        self.conclude(&challenge.name, challenge.stored.as_ref().filter(|_| is_proven), &mut throttle, peer)
+    }
+
+    pub fn is_api_key(bearer: &str) -> bool {
+        bearer.starts_with(api_keys::PREFIX)
+    }
+
+    /// An API key or a bearer token. Neither can be guessed, so a right one passes even while its address is throttled.
+    pub async fn by_bearer(&self, bearer: &str, needed: TokenScope, peer: &Peer) -> Result<Identity> {
+        let of_key = |state: &State| {
+            let ApiKey { id, name, user, .. } = api_keys::find(state, bearer)?.clone();
+            Some(Identity::User { name: user, credential: Credential::ApiKey { id, name } })
+        };
+        let found = match (Self::is_api_key(bearer), self.private.get()) {
+            (false, _) => self
+                .sealer
+                .open(TokenScope::Everything.kind(), bearer)
+                .or_else(|refusal| self.sealer.open(needed.kind(), bearer).or(Err(refusal))),
+            (true, Some((key, identity))) if api_keys::matches(key, bearer) => Ok(identity.clone()),
+            (true, _) => match of_key(&self.catalog.last_seen()) {
+                Some(identity) => Ok(identity),
+                None => of_key(&*self.catalog.state().await?)
+                    .ok_or_else(|| Fault::Unauthenticated.error("the API key is not valid")),
+            },
+        };
+        found.map_err(|refusal| self.refuse_unnamed(refusal, peer))
+    }
+
+    /// Opens something sealed that serves as a credential.
+    pub fn open<T: serde::de::DeserializeOwned>(&self, kind: &str, sealed: &str, peer: &Peer) -> Result<T> {
+        self.sealer.open(kind, sealed).map_err(|refusal| self.refuse_unnamed(refusal, peer))
+    }
+
+    /// Counts and records a failure that names no user.
+    fn refuse_unnamed(&self, refusal: Error, peer: &Peer) -> Error {
+        let mut throttle = lock(&self.throttle);
+        if let Err(throttled) = throttle.check(None, peer.address, Instant::now()) {
+            return throttled;
+        }
+        throttle.add_failure(None, peer.address, Instant::now());
+        let Err(refusal) = self.recording(None, None, peer).finish(Err::<std::convert::Infallible, _>(refusal));
+        refusal
+    }
+
+    pub fn bearer_token(&self, identity: &Identity, scope: TokenScope, lifetime: Duration) -> Result<String> {
+        self.sealer.seal(scope.kind(), identity, Sealer::expiry(lifetime))
+    }
+
+    /// A key that only this process knows. There is at most one.
+    pub fn private_key(&self, identity: Identity) -> Result<Zeroizing<String>> {
+        let (stored, key) = api_keys::new_api_key("", identity.name(), None)?;
+        self.private.set((stored, identity)).map_err(|_| Error::Invalid("there is a private key already".into()))?;
+        Ok(key)
+    }
+
+    /// `proven` is the stored password, if the client showed that it knows it.
+    fn conclude(
+        &self,
+        name: &str,
+        proven: Option<&Password>,
+        throttle: &mut Throttle,
+        peer: &Peer,
+    ) -> Result<Identity> {
+        self.log.check()?;
+        if proven.is_none() {
+            throttle.add_failure(Some(name), peer.address, Instant::now());
+        }
+        let exists =
+            self.catalog.last_seen().policy.principal(name).is_some_and(|user| user.kind == PrincipalKind::User);
+        let identity = proven.map(|stored| with_password(name, stored));
+        let identity = identity.ok_or_else(|| Fault::Unauthenticated.error("the user name or the password is wrong"));
+        self.recording(exists.then_some(name), Some("password"), peer).finish(identity)
+    }
+
+    fn recording(&self, user: Option<&str>, credential: Option<&str>, peer: &Peer) -> Recording {
+        let (user, credential, client) =
+            (user.map(str::to_owned), credential.map(str::to_owned), Arc::clone(&peer.client));
+        Recording::start(&self.log, Record { action: Action::Login, user, credential, client, ..Record::default() })
+    }
+
+    fn mac(&self, stored: &Password, password: &str) -> [u8; 32] {
+        self.verified_key.sign(&Zeroizing::new([&stored.salt, password.as_bytes()].concat()))
+    }
+}
+
+fn stored_password<'a>(state: &'a State, name: &str) -> Option<&'a Password> {
+    active_user(state, name)?.password.as_ref()
+}
+
+fn with_password(name: &str, stored: &Password) -> Identity {
+    Identity::User { name: name.to_owned(), credential: Credential::Password(stored.salt) }
+}

@@ -1,0 +1,83 @@
+//! Who is asking: credentials and their checks, sealed tokens, the throttle on failed logins, and quotas.
+
+mod api_keys;
+mod logins;
+mod passwords;
+mod quotas;
+mod seal;
+mod throttle;
+
+pub use api_keys::new_api_key;
+use cloakroom_policies::Principal;
+pub use logins::{Logins, Peer, TokenScope};
+pub use passwords::hash_password;
+pub use quotas::Quotas;
+pub use seal::Sealer;
+use serde::{Deserialize, Serialize};
+
+use crate::catalog::State;
+use crate::{Error, Fault, Result};
+
+pub const OPERATOR: &str = "operator";
+
+/// Someone who was authenticated, and by what. Whether that still holds is checked at each use.
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Identity {
+    Operator,
+    User { name: String, credential: Credential },
+}
+
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Credential {
+    /// The operator acts as this user.
+    Vouched,
+    /// By its salt.
+    Password([u8; 16]),
+    ApiKey {
+        id: String,
+        name: String,
+    },
+}
+
+impl Identity {
+    pub fn name(&self) -> &str {
+        if let Self::User { name, .. } = self { name } else { OPERATOR }
+    }
+
+    pub fn has_password(&self) -> bool {
+        matches!(self, Self::User { credential: Credential::Password(_), .. })
+    }
+
+    /// For the audit log.
+    pub fn credential(&self) -> String {
+        match self {
+            Self::Operator | Self::User { credential: Credential::Vouched, .. } => "root key".into(),
+            Self::User { credential: Credential::Password(_), .. } => "password".into(),
+            Self::User { credential: Credential::ApiKey { name, .. }, .. } => format!("api key {name}"),
+        }
+    }
+
+    /// Fails if the user or their credential has been revoked.
+    pub fn check(&self, state: &State, now: i64) -> Result<()> {
+        let Self::User { name, credential } = self else { return Ok(()) };
+        let user = active_user(state, name);
+        let holds = match credential {
+            Credential::Vouched => {
+                return user
+                    .map(drop)
+                    .ok_or_else(|| Error::Denied(format!("there is no user {name:?}, or they are disabled")));
+            }
+            Credential::Password(salt) => {
+                user.and_then(|user| user.password.as_ref()).is_some_and(|password| password.salt == *salt)
+            }
+            Credential::ApiKey { id, .. } => {
+                user.is_some() && state.api_keys.get(id).is_some_and(|key| key.until.is_none_or(|until| now < until))
+            }
+        };
+        if holds { Ok(()) } else { Err(Fault::Unauthenticated.error("this login is no longer valid")) }
+    }
+}
+
+fn active_user<'a>(state: &'a State, name: &str) -> Option<&'a Principal> {
+    state.policy.principal(name).filter(|user| user.kind == cloakroom_policies::PrincipalKind::User && !user.disabled)
+}

@@ -1,0 +1,62 @@
+use std::sync::Arc;
+
+use arrow::array::RecordBatch;
+use arrow::datatypes::SchemaRef;
+
+use super::Session;
+use crate::audit::Action;
+use crate::catalog::StoredFile;
+use crate::error::refuse;
+use crate::identity::{Identity, Peer};
+use crate::protect::{self, LoadRequest, SealedLoad};
+use crate::{Gateway, Result};
+
+const LOAD: &str = "load";
+const PART: &str = "part";
+
+/// A load that has begun, with the session of the user who began it.
+pub struct OpenLoad {
+    session: Session,
+    load: SealedLoad,
+}
+
+impl Session {
+    /// Returns the load, which is the credential for its parts and its commit.
+    pub(crate) async fn begin_load(&self, wanted: &LoadRequest) -> Result<String> {
+        let (recording, request) = self.begin(Action::Load)?;
+        let begin = async {
+            let load = protect::begin_load(&request.caller().await?, wanted).await?;
+            self.sealer().seal(LOAD, &(&self.identity, load), self.expiry())
+        };
+        recording.finish(begin.await)
+    }
+}
+
+impl OpenLoad {
+    pub fn new(gateway: &Gateway, sealed: &str, peer: &Peer) -> Result<Self> {
+        let (identity, load): (Identity, SealedLoad) = gateway.0.logins.open(LOAD, sealed, peer)?;
+        Ok(Self { session: gateway.session(identity, Arc::clone(&peer.client)), load })
+    }
+
+    /// Returns the part's receipt, and its rows.
+    pub async fn write_part(&self, schema: SchemaRef, batches: &[RecordBatch]) -> Result<(String, u64)> {
+        let (recording, request) = self.session.begin(Action::Load)?;
+        let write = async {
+            let file = self.load.write_part(&request.caller().await?, schema, batches).await?;
+            Ok((self.session.sealer().seal(PART, &(&self.load.id, &file), self.session.expiry())?, file.rows))
+        };
+        recording.finish(write.await)
+    }
+
+    pub async fn commit(&self, receipts: &[String]) -> Result<u64> {
+        let (recording, request) = self.session.begin(Action::Load)?;
+        let open = |receipt: &String| match self.session.sealer().open::<(String, StoredFile)>(PART, receipt) {
+            Ok((load, file)) if load == self.load.id => Ok(file),
+            _ => refuse!("a part is not one of this load's"),
+        };
+        let commit = async {
+            self.load.commit(&request.caller().await?, receipts.iter().map(open).collect::<Result<_>>()?).await
+        };
+        recording.finish(commit.await)
+    }
+}

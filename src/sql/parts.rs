@@ -1,0 +1,150 @@
+//! Divides a plain scan into parts, which any gateway can run apart and which together give each row once.
+
+use std::sync::Arc;
+
+use arrow::datatypes::SchemaRef;
+use chrono::{DateTime, Utc};
+use cloakroom_formats::Split;
+use datafusion::common::tree_node::TreeNode;
+use datafusion::logical_expr::{Expr, LogicalPlan};
+use serde::{Deserialize, Serialize};
+
+use super::query::{Planned, QueryOptions, Resolved};
+use super::statement::Kind;
+use super::view::TableView;
+use super::{Caller, Statement};
+use crate::catalog::{Storage, Table};
+use crate::tables::Opened;
+use crate::{Error, Result};
+
+/// Enough to keep a few readers busy. It is also the number under a row filter, where the table's size must not show.
+const USUAL_PARTS: usize = 8;
+const PART_BYTES: u64 = 256 << 20;
+const MOST_PARTS: usize = 10_000;
+/// Each ticket repeats the statement, and gRPC clients take a few MiB in one message.
+const ALL_TICKETS_BYTES: usize = 8 << 20;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Part {
+    /// Fixed in width, so that a ticket's length tells nothing of the table.
+    version: String,
+    view: String,
+    files: String,
+    /// In microseconds since 1970.
+    planned_at: i64,
+    index: usize,
+    of: usize,
+}
+
+/// The result's columns, and the parts of a plain scan. Any other statement has none.
+pub async fn divide(
+    statement: &Statement,
+    caller: Arc<Caller>,
+    options: &QueryOptions,
+    until: i64,
+) -> Result<(Option<SchemaRef>, Vec<Part>)> {
+    let Kind::Query(query) = &statement.kind else {
+        return Ok((super::describe(statement, caller, options).await?, Vec::new()));
+    };
+    let resolved = Resolved::new(query, Arc::clone(&caller), options)?;
+    let _holds = resolved.hold().await?;
+    let affordable = ALL_TICKETS_BYTES / (statement.text().len() + 512);
+    let plan = async move {
+        let planned = resolved.plan().await?;
+        let mut parts = Vec::new();
+        if let ([view], true) = (&resolved.views[..], is_plain(&planned) && affordable >= USUAL_PARTS) {
+            // A failure is left to the one ticket, whose error is fit for the user.
+            let opened = tokio::task::block_in_place(|| {
+                resolved.caller.services().tables.open(&view.table, &resolved.caller.state)
+            });
+            parts.extend(opened.iter().flat_map(|opened| Part::all(view, opened, affordable, resolved.caller.now)));
+        }
+        Ok((resolved.schema(planned)?, parts, resolved.views.first().map(|view| Arc::clone(&view.table))))
+    };
+    let (schema, parts, table) = caller.services().runner.finish(plan).await?;
+    if let Some(table) = table.filter(|_| !parts.is_empty()) {
+        caller.services().tables.hold_for_tickets(&table, until).await?;
+    }
+    Ok((Some(schema), parts))
+}
+
+/// Whether each row of the result depends on one row of one table, and on nothing else. Each part would spend the
+/// quota of a lookup again.
+fn is_plain(planned: &Planned) -> bool {
+    let is_foreign = |expr: &Expr| {
+        Ok(expr.is_volatile_node()
+            || matches!(expr, Expr::Exists(_) | Expr::InSubquery(_) | Expr::ScalarSubquery(_) | Expr::SetComparison(_)))
+    };
+    let spoils = |node: &LogicalPlan| {
+        Ok(match node {
+            LogicalPlan::TableScan(scan) => {
+                !datafusion::datasource::source_as_provider(&scan.source)?.is::<super::barrier::Barrier>()
+            }
+            LogicalPlan::Projection(_) | LogicalPlan::Filter(_) | LogicalPlan::SubqueryAlias(_) => {
+                node.expressions().iter().any(|expr| expr.exists(is_foreign).unwrap_or(true))
+            }
+            _ => true,
+        })
+    };
+    planned.guarded.lookups.is_empty() && !planned.guarded.plan.exists(spoils).unwrap_or(true)
+}
+
+impl Part {
+    fn all(view: &TableView, opened: &Opened, most: usize, now: DateTime<Utc>) -> Vec<Self> {
+        let splits = opened.dataset.splits();
+        let bytes: u64 = splits.clone().map(|(_, split)| split.bytes.end.saturating_sub(split.bytes.start)).sum();
+        let by_size = (bytes.div_ceil(PART_BYTES) as usize).clamp(USUAL_PARTS, MOST_PARTS.min(most));
+        let of = match view.table.storage {
+            Storage::Audit => 0,
+            _ if view.hides_rows() => USUAL_PARTS,
+            _ => by_size.min(splits.count()).max(1),
+        };
+        let part = |index| Self {
+            version: format!("{:020}", view.table.version),
+            view: hex::encode(view.fingerprint),
+            files: hex::encode(opened.stamp),
+            planned_at: now.timestamp_micros(),
+            index,
+            of,
+        };
+        (0..of).map(part).collect()
+    }
+
+    pub(super) fn planned_at(&self) -> Option<DateTime<Utc>> {
+        DateTime::from_timestamp_micros(self.planned_at)
+    }
+
+    /// Turns a view of the table as it is into one of this part's snapshot. Under another view, one column could
+    /// hold clear values from some parts and tokens from others.
+    pub(super) fn rewind(&self, view: &mut TableView) -> Result<()> {
+        if self.view != hex::encode(view.fingerprint) {
+            return Err(Error::Denied(format!(
+                "what may be seen of {} changed after this read was planned; plan it again",
+                view.table.name
+            )));
+        }
+        if matches!(view.table.storage, Storage::Stored(_)) {
+            let version = self.version.parse().ok();
+            view.table = Arc::new(
+                version.and_then(|version| view.table.at_version(version)).ok_or_else(|| changed(&view.table))?,
+            );
+        }
+        Ok(())
+    }
+
+    /// `splits` are some of the table's, in order.
+    pub(super) fn keep_own(&self, splits: &mut Vec<(usize, Split)>, opened: &Opened, table: &Table) -> Result<()> {
+        if matches!(table.storage, Storage::Attached(_)) && self.files != hex::encode(opened.stamp) {
+            return Err(changed(table));
+        }
+        let all: Vec<(usize, usize)> = opened.dataset.splits().map(|(file, split)| (file, split.index)).collect();
+        let own = &all[all.len() * self.index / self.of..all.len() * (self.index + 1) / self.of];
+        splits.retain(|(file, split)| own.binary_search(&(*file, split.index)).is_ok());
+        Ok(())
+    }
+}
+
+fn changed(table: &Table) -> Error {
+    crate::Fault::Conflict
+        .error(format!("the files of {} changed after this read was planned; plan it again", table.name))
+}

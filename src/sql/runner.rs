@@ -1,0 +1,121 @@
+//! Runs queries on their own threads, within limits of memory and time, and only as fast as their results are read.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use datafusion::execution::disk_manager::DiskManagerBuilder;
+use datafusion::execution::memory_pool::FairSpillPool;
+use datafusion::execution::object_store::ObjectStoreUrl;
+use datafusion::execution::runtime_env::{RuntimeEnv, RuntimeEnvBuilder};
+use futures::{StreamExt, TryStreamExt};
+use tokio::runtime::Handle;
+use tokio::sync::{mpsc, oneshot};
+use tokio::time::{Instant, timeout, timeout_at};
+use tokio_util::task::AbortOnDropHandle;
+
+use super::Rows;
+use super::spill::Spills;
+use crate::{Error, Fault, Result};
+
+/// As good as none, and safe to add to an instant.
+const UNLIMITED: Duration = Duration::from_secs(365 * 24 * 3600);
+
+#[derive(Clone)]
+pub struct Limits {
+    /// For the sorts, joins and groupings of all running queries.
+    pub memory_bytes: u64,
+    pub spill_bytes: u64,
+    pub statement_time: Duration,
+    /// How long a result may lie unread.
+    pub stall_time: Duration,
+    /// Of bearer tokens, tickets and loads.
+    pub token_lifetime: Duration,
+    /// Where queries run. A server gives them a runtime apart, so that they cannot starve its connections.
+    pub runtime: Option<Handle>,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self {
+            memory_bytes: 4 << 30,
+            spill_bytes: 100 << 30,
+            statement_time: UNLIMITED,
+            stall_time: UNLIMITED,
+            token_lifetime: Duration::from_secs(3600),
+            runtime: None,
+        }
+    }
+}
+
+pub struct Runner {
+    pub limits: Limits,
+    pub(super) environment: Arc<RuntimeEnv>,
+    runtime: Handle,
+}
+
+impl Runner {
+    pub fn new(limits: Limits) -> Result<Self> {
+        let build = || {
+            let spills =
+                DiskManagerBuilder::default().with_temp_file_factory(Arc::new(Spills::new(limits.spill_bytes)));
+            let memory = Arc::new(FairSpillPool::new(limits.memory_bytes as usize));
+            let environment =
+                RuntimeEnvBuilder::new().with_disk_manager_builder(spills).with_memory_pool(memory).build_arc()?;
+            environment.deregister_object_store(ObjectStoreUrl::local_filesystem().as_ref()).map(|_| environment)
+        };
+        let environment = build().map_err(std::io::Error::other)?;
+        Ok(Self { runtime: limits.runtime.clone().unwrap_or_else(Handle::current), limits, environment })
+    }
+
+    pub fn memory_in_use(&self) -> usize {
+        self.environment.memory_pool.reserved()
+    }
+
+    pub fn block_on<T>(&self, work: impl Future<Output = T>) -> T {
+        tokio::task::block_in_place(|| self.runtime.block_on(work))
+    }
+
+    /// Does long work on the queries' threads. Dropping the future stops it.
+    pub async fn finish<T: Send + 'static>(&self, work: impl Future<Output = Result<T>> + Send + 'static) -> Result<T> {
+        let task = AbortOnDropHandle::new(self.runtime.spawn(work));
+        timeout(self.limits.statement_time, task).await.map_err(|_| timed_out())?.map_err(engine_failed)?
+    }
+
+    /// As `finish`, for work that goes on as its rows are read.
+    pub async fn stream(&self, start: impl Future<Output = Result<Rows>> + Send + 'static) -> Result<Rows> {
+        let (deadline, stall_time) = (Instant::now() + self.limits.statement_time, self.limits.stall_time);
+        let ((announce, started), (sender, receiver)) = (oneshot::channel(), mpsc::channel(2));
+        let produce = async move {
+            let Rows { schema, mut batches } = start.await?;
+            let _nobody_listens = announce.send(schema);
+            while let Some(batch) = batches.try_next().await? {
+                let stalled = |_| Fault::TimedOut.error("the result was left unread for too long");
+                timeout(stall_time, sender.send(batch)).await.map_err(stalled)?.map_err(engine_failed)?;
+            }
+            Ok(())
+        };
+        // Both ends watch the clock: the reader may never come back, and the engine may not yield.
+        let task = AbortOnDropHandle::new(
+            self.runtime.spawn(async move { timeout_at(deadline, produce).await.map_err(|_| timed_out())? }),
+        );
+        let Ok(schema) = timeout_at(deadline, started).await.map_err(|_| timed_out())? else {
+            return task.await.map_err(engine_failed)?.and(Err(engine_failed(())));
+        };
+        let batches = futures::stream::try_unfold((receiver, task), move |(mut receiver, task)| async move {
+            match timeout_at(deadline, receiver.recv()).await.map_err(|_| timed_out())? {
+                Some(batch) => Ok(Some((batch, (receiver, task)))),
+                None => task.await.map_err(engine_failed)?.map(|()| None),
+            }
+        });
+        Ok(Rows { schema, batches: batches.boxed() })
+    }
+}
+
+fn timed_out() -> Error {
+    Fault::TimedOut.error("the statement ran past its time limit")
+}
+
+/// A panic's message could quote a value.
+fn engine_failed<T>(_panic: T) -> Error {
+    Error::Sql("the engine failed on this statement".into())
+}
