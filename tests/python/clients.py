@@ -11,6 +11,7 @@ import httpx
 import psycopg
 import pyarrow as pa
 import pyarrow.parquet as pq
+from adbc_driver_manager import AdbcStatement
 
 PASSWORD = "correct horse"
 ARROW = "application/vnd.apache.arrow.stream"
@@ -70,12 +71,12 @@ def api_key(gateway, user):
     return bearer(gateway.cr.rows(f"CREATE API KEY key_of_{user} FOR {user}")[0][2])
 
 
-def eventually(check):
+def eventually(check, seconds=60):
     """What `check` returns, once that is true."""
-    deadline = time.monotonic() + 60
+    deadline = time.monotonic() + seconds
     while not (result := check()):
         assert time.monotonic() < deadline, "it never came true"
-        time.sleep(0.05)
+        time.sleep(0.1)
     return result
 
 
@@ -237,9 +238,11 @@ class Flight(Client):
             return as_rows(cursor.fetch_arrow_table())
 
     def _pieces(self, sql):
-        with self.connection.cursor() as cursor:
-            cursor.execute(sql)
-            yield from cursor.fetch_record_batch()
+        """Not prepared, since closing a prepared statement would need the gateway to be there still."""
+        with AdbcStatement(self.connection.adbc_connection) as statement:
+            statement.set_sql_query(sql)
+            with pa.RecordBatchReader.from_stream(statement.execute_query()[0]) as batches:
+                yield from batches
 
 
 CLIENTS = {"http": Http, "postgres": Postgres, "flight": Flight}
