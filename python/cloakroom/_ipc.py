@@ -61,8 +61,10 @@ class _Body:
             view[0] = 0
             try:
                 filled = self._response.read_into(view)
-            except Unreachable as cut:
-                raise _problem_in(view) or cut from cut.__cause__
+            except Unreachable:
+                if problem := _problem_in(view):
+                    raise problem from None
+                raise
             if filled < size:
                 raise _problem_in(view) or Unreachable(f"the result from {self._response.address} stops short")
         return buffer

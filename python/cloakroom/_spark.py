@@ -6,7 +6,8 @@ import weakref
 import pyarrow as pa
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql.functions import col
-from pyspark.sql.pandas.functions import ArrowUDFType, arrow_udf
+from pyspark.sql.pandas.functions import arrow_udf
+from pyspark.sql.types import StringType
 
 from ._client import Client
 from ._http import Address
@@ -46,7 +47,8 @@ def register_udfs(spark: SparkSession, client: Client, beside: str | None) -> No
             return apply(_executor_client(route, token), direction, elements, values).combine_chunks()
 
         function.__name__ = direction
-        spark.udf.register(direction, arrow_udf(function, "string", ArrowUDFType.SCALAR))
+        # Spark reads the kind of function from its annotations, though its stubs demand an argument for it.
+        spark.udf.register(direction, arrow_udf(function, StringType()))  # type: ignore[call-overload]
 
     for direction in DIRECTIONS:
         register(direction)
