@@ -19,7 +19,7 @@ import duckdb
 import people
 import polars as pl
 import pyarrow.parquet
-from bulk import THREE_COLUMNS, best, duckdb_with_fastfpe
+from bulk import THREE_COLUMNS, best, duckdb_copy, duckdb_with_fastfpe
 
 PACKAGE = Path(__file__).resolve().parents[1] / "python"
 sys.path.insert(0, str(PACKAGE))
@@ -117,9 +117,11 @@ def udf(conn: cloakroom.Connection) -> None:
     with duckdb.connect() as database:
         conn.register_udfs(database)
         seconds = best(lambda: database.execute(copy), 3)
+    floor = best(duckdb_copy("people.parquet"), 3)
     peer = best(lambda: duckdb_with_fastfpe(Path("people.parquet")), 1)
     job = "DuckDB, a copy with `tokenize` on three columns"
-    report(job, seconds, "A `fastfpe` function", peer, f"{peer / seconds:.1f} times as fast", "At least 20")
+    outcome = f"{peer / seconds:.1f} times as fast; the copy with no function is {peer / floor:.1f}"
+    report(job, seconds, "A `fastfpe` function", peer, outcome, "At least 20")
 
 
 def stream(binary: Path) -> None:

@@ -18,6 +18,8 @@ _WIDER = {
     pa.uint64(): pa.decimal128(20, 0),
     pa.float16(): pa.float32(),
     pa.date64(): pa.date32(),
+    pa.time32("s"): pa.time64("ns"),
+    pa.time32("ms"): pa.time64("ns"),
 }
 
 
@@ -52,7 +54,7 @@ def _marks_for_spark(field: pa.Field) -> pa.Field:
                 _types.SHOWN_AS.decode(): shown_as,
                 _types.ELEMENT.decode(): leaf.metadata[_types.ELEMENT].decode(),
             }
-            field = field.with_metadata({_SPARK_METADATA: json.dumps(marks)})
+            field = field.with_metadata({**(field.metadata or {}), _SPARK_METADATA: json.dumps(marks)})
             if shown_as != "clear":
                 break
     return field

@@ -1,5 +1,6 @@
 """`tokenize(element, value)` and `detokenize(element, token)` for another engine's SQL. Both give text."""
 
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 import pyarrow as pa
@@ -14,9 +15,13 @@ DIRECTIONS: tuple[Direction, ...] = ("tokenize", "detokenize")
 
 
 def register_in_duckdb(database: "duckdb.DuckDBPyConnection", client: Client) -> None:
+    from duckdb import InvalidInputException
     from duckdb.func import FunctionNullHandling, PythonUDFType
 
     def register(direction: Direction) -> None:
+        # A notebook's cell may run twice.
+        with suppress(InvalidInputException):
+            database.remove_function(direction)
         database.create_function(
             direction,
             lambda elements, values: apply(client, direction, elements, values),

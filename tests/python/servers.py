@@ -86,7 +86,7 @@ def s3_server(tmp_path_factory):
     identity = {"name": "test", "credentials": [credential], "actions": ["Admin", "Read", "Write", "List"]}
     (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
     command = [weed, "server", "-dir=.", "-ip=127.0.0.1", "-master.telemetry=false", "-master.volumeSizeLimitMB=256"]
-    command += ["-volume.minFreeSpace=100MiB", "-master.peers=none", "-s3", "-s3.config=s3.json", "-s3.port.iceberg=0"]
+    command += ["-volume.minFreeSpace=100MiB", "-s3", "-s3.config=s3.json", "-s3.port.iceberg=0"]
     command += ["-filer.localSocket=filer.sock", "-s3.localSocket=s3.sock"]
     command += [f"-{name}={port}" for name, port in ports.items()]
     client = boto3.client(
@@ -158,14 +158,14 @@ class Relay:
     def __init__(self, gateway):
         self.gateway = gateway
         self.paths, self.answered, self.cuts = [], 0, 0
-        self._trap, self._lock = None, threading.Lock()
+        self._traps, self._lock = [], threading.Lock()
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.url = f"http://127.0.0.1:{self._listener.getsockname()[1]}"
         threading.Thread(target=self._accept, daemon=True).start()
 
-    def cut(self, path, side, after=0, kill=False):
+    def cut(self, path, side, after=0, kill=False, times=1):
         """Breaks off the next "request" or "answer" of `path` that is longer than `after` bytes, at that byte."""
-        self._trap = path, side, after, kill
+        self._traps = [(path, side, after, kill)] * times
 
     def _accept(self):
         with contextlib.suppress(OSError):
@@ -192,10 +192,11 @@ class Relay:
                     call |= {"path": start[1].decode(), "request": 0, "answer": 0}
                     self.paths.append(call["path"])
                 with self._lock:
-                    path, trapped_side, after, kill = self._trap or [None] * 4
+                    path, trapped_side, after, kill = self._traps[0] if self._traps else [None] * 4
                     sprung = (path, trapped_side) == (call["path"], side) and call[side] + len(block) > after
                     if sprung:
-                        self._trap, self.cuts, block = None, self.cuts + 1, block[: max(0, after - call[side])]
+                        self._traps.pop()
+                        self.cuts, block = self.cuts + 1, block[: max(0, after - call[side])]
                     self.answered += len(block) if side == "answer" else 0
                 call[side] += len(block)
                 target.sendall(block)

@@ -212,7 +212,6 @@ def test_duckdb_functions_give_the_tables_tokens(lake, duck):
     assert duck.sql("SELECT tokenize('ssn', NULL)").fetchall() == [(None,)]
     with pytest.raises(duckdb.Error, match="element's name"):
         duck.sql("SELECT tokenize(if(id = 5, 'name', 'ssn'), ssn) FROM clear").fetchall()
-    with duckdb.connect() as other:
-        login(lake, "ana").register_udfs(other)
-        with pytest.raises(duckdb.Error, match="Denied"):
-            other.sql("SELECT detokenize('ssn', '900-12-3456')").fetchall()
+    login(lake, "ana").register_udfs(duck)
+    with pytest.raises(duckdb.Error, match="Denied"):
+        duck.sql("SELECT detokenize('ssn', '900-12-3456')").fetchall()

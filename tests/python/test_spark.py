@@ -14,10 +14,11 @@ import pyarrow as pa
 import pytest
 from conftest import need_program
 from lake import PASSWORD, ROWS, RULES, fill, login, people, protect, random_filter
-from pyspark import TaskContext, cloudpickle
+from pyspark import cloudpickle
 from pyspark.errors import PySparkException
 from pyspark.sql import SparkSession
 from pyspark.sql import functions as sf
+from pyspark.sql.types import StructType
 from servers import Bucket, share_catalog
 
 import cloakroom
@@ -93,28 +94,19 @@ def reads_survive_a_kill(spark, doomed, survivor):
 
 
 def writes_survive_a_kill_and_retries(spark, cr, doomed, survivor):
-    def fail_once(batches):
-        """The first attempt of one task fails after all its rows, and its part is on its way."""
-        import cloakroom._loads
-
-        cloakroom._loads._PART_BYTES = 1
-        yield from batches
-        if (TaskContext.get().partitionId(), TaskContext.get().attemptNumber()) == (1, 0):
-            raise RuntimeError("a passing fault")
-
     login([doomed, survivor], "lee").register_format(spark)
     frame = spark.createDataFrame(people(0, 8000)).repartition(4)
     doomed.cut("/v1/loads/parts", "request", 50_000, kill=True)
-    writer = frame.mapInArrow(fail_once, frame.schema).write.format("cloakroom")
-    writer.option("rules", WRITE_RULES).mode("append").save("copy")
+    frame.write.format("cloakroom").option("rules", WRITE_RULES).mode("append").save("copy")
     assert doomed.cuts == 1
     stored = "SELECT * FROM {} WHERE id < 8000 ORDER BY id"
     assert cr.rows(stored.format("copy")) == cr.rows(stored.format("people"))
 
-    # A part whose answer is lost is stored twice.
-    survivor.cut("/v1/loads/parts", "answer")
-    frame.where("id < 100").write.format("cloakroom").mode("overwrite").save("copy")
-    assert survivor.cuts == 1
+    # The task's first attempt stores its part twice, hears of neither and fails. Spark then runs it again.
+    login(survivor, "lee").register_format(spark)
+    survivor.cut("/v1/loads/parts", "answer", times=2)
+    frame.where("id < 100").coalesce(1).write.format("cloakroom").mode("overwrite").save("copy")
+    assert survivor.cuts == 2
     assert login(survivor, "lee").table("copy").to_arrow().sort_by("id").equals(people(0, 100))
 
 
@@ -204,18 +196,19 @@ def a_query_keeps_its_snapshot(spark, cr, gateway):
     assert gateway.paths.count("/v1/read") > reads
 
 
+class Session:
+    """Stands in for Spark, and keeps what would be registered."""
+
+    def __init__(self):
+        self.sparkContext = self.dataSource = self.udf = self
+        self.registered = []
+
+    def register(self, *what):
+        self.registered.append(what[-1])
+
+
 def test_executors_get_no_login(lake):
     """Spark pickles the source's class, the source, its reader or writer, and the partitions."""
-
-    class Session:
-        """Keeps what would be registered."""
-
-        def __init__(self):
-            self.sparkContext = self.dataSource = self.udf = self
-            self.registered = []
-
-        def register(self, *what):
-            self.registered.append(what[-1])
 
     session, conn = Session(), login(lake, "lee")
     conn.write("for_executors", people(0, 10), rules={name: name for name in RULES})
@@ -239,3 +232,23 @@ def test_executors_get_no_login(lake):
     assert limited.tokenize("ssn", ["1"]) == conn.tokenize("ssn", ["1"])
     with pytest.raises((cloakroom.Unauthenticated, cloakroom.Denied)):
         limited.sql("SELECT 1")
+
+
+def test_nested_tokens_are_marked_and_missing_types_widen(own_lake, serve):
+    ssn = "900-12-3456"
+    wider = {"count": pa.array([2**64 - 1], pa.uint64()), "at": pa.array([1000], pa.time32("ms"))}
+    rows = pa.table({"contact": [{"ssn": ssn, "tier": 1}], "others": [[ssn]], **wider})
+    protect(own_lake, "nested", rows, {"contact.ssn": "ssn", "others": "ssn"})
+    own_lake("sql", "GRANT SELECT ON nested TO ana")
+    session, conn = Session(), login(serve(), "ana")
+    conn.register_format(session)
+    source = session.registered[0]({"path": "nested"})
+    schema = source.schema()
+    marked = [*schema["contact"].dataType, schema["others"]]
+    assert [field.metadata.get("cloakroom.shown_as") for field in marked] == ["token", None, "token"]
+    reader = source.reader(schema)
+    read = [row for partition in reader.partitions() for batch in reader.read(partition) for row in batch.to_pylist()]
+    assert read == conn.table("nested").to_arrow().to_pylist()
+    for column in ["contact", "others"]:
+        with pytest.raises(ValueError, match=f"{column} holds a token"):
+            source.writer(StructType([schema[column]]), overwrite=False)
