@@ -148,8 +148,9 @@ def _spell(values: pa.Array, kind: pa.DataType) -> list[str] | None:
         return None
     if family == "float":
         numbers = converted.to_pylist()
-        # The engines do not agree on whether 0 equals -0.
-        return list(map(repr, numbers)) if all(number and math.isfinite(number) for number in numbers) else None
+        # A list may be searched by its bits, in which 0 is not -0.
+        is_safe = all(map(math.isfinite, numbers)) and (len(numbers) == 1 or all(numbers))
+        return list(map(repr, numbers)) if is_safe else None
     if family == "decimal":
         return [f"{number:f}" for number in converted.to_pylist()]
     if family in ("date", "timestamp", "instant"):

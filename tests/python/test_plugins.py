@@ -181,6 +181,10 @@ def test_filters_that_the_gateway_would_read_otherwise(lake, duck):
                 for source in ["pushed", "copied"]
             )
             assert got == expected, (setting, condition)
+    lazy, tiny = table.to_polars(), pl.col.tiny
+    zeros = [getattr(pl.col(column), test)(0.0) for column in ["single", "double"] for test in COMPARISONS.values()]
+    for tree in [~tiny.is_in([1, 5, 7, 8]) | ~tiny.is_in([0, 9, 10, 11]), *zeros]:
+        assert lazy.filter(tree).collect()["id"].equals(lazy.collect().filter(tree)["id"]), str(tree)
 
 
 def test_nested_columns_and_awkward_names(own_lake, serve, duck):
