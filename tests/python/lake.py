@@ -6,6 +6,7 @@ Tests import this before pytest loads it as a plugin: PYTEST_DONT_REWRITE
 import struct
 from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
+from random import Random
 from zoneinfo import ZoneInfo
 
 import pyarrow as pa
@@ -94,9 +95,9 @@ def fill(cr):
     # Files of one and two rows have narrow statistics, so a wrong pushed filter would skip them.
     for start, stop in [(0, 1), (1, 3), (3, 200)]:
         columns = {"id": pa.array(range(start, stop), pa.int32())}
-        for step, (name, (kind, values, _)) in enumerate(ODD.items()):
-            cycle = [*values, None]
-            columns[name] = pa.array([cycle[(n + n // (step + 2)) % len(cycle)] for n in range(start, stop)], kind)
+        for name, (kind, values, _) in ODD.items():
+            drawn = [*values, None] * (stop - start)
+            columns[name] = pa.array(Random(f"{name} {start}").sample(drawn, stop - start), kind)
         rules = {name: rule for name, (_, _, rule) in ODD.items() if rule}
         protect(cr, "odd", pa.table(columns), None if start else rules)
     cr("sql", POLICY)
