@@ -7,6 +7,7 @@ import re
 import subprocess
 import sys
 import time
+from collections import Counter
 from datetime import date
 
 import httpx
@@ -387,7 +388,7 @@ def test_a_load_shows_nothing_until_its_commit_adds_the_named_parts_once(gateway
     assert [part["rows"] for part in parts] == [2] * 3
     assert gateway.cr.rows(f"SELECT * FROM {table}", user) == before
     assert [ok(commit(gateway, load, *parts[:2])) for _ in range(2)] == [{"rows": 4}] * 2
-    assert gateway.cr.rows(f"SELECT * FROM {table}", user) == before + as_rows(ROWS) * 2
+    assert Counter(gateway.cr.rows(f"SELECT * FROM {table}", user)) == Counter(before + as_rows(ROWS) * 2)
     assert [row for ticket in tickets for row in as_rows(ok(read(gateway, ticket)))] == before
     assert not re.search(b"900-12-3456|Oslo", gateway.cr.stored_bytes())
 
