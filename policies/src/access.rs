@@ -1,6 +1,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::{Effect, Grant, Policy, Privilege, Scope};
+use std::sync::Arc;
+
+use crate::xacml::{ACTIONS, Document, Request};
+use crate::{Effect, Grant, Policy, Principal, Privilege, Scope};
 
 /// What one user may do. Nothing is allowed unless it is granted, and a denial beats any grant.
 pub struct Access<M> {
@@ -11,6 +14,11 @@ pub struct Access<M> {
     grants: Vec<Grant<M>>,
     /// For each grantee of a REVEAL, itself and the roles that it holds.
     circles: BTreeMap<String, BTreeSet<String>>,
+    user: String,
+    /// The user and their roles.
+    names: BTreeSet<String>,
+    xacml: Vec<Arc<Document>>,
+    subject: Request,
 }
 
 /// What a decision needs to know of a table.
@@ -69,29 +77,37 @@ pub struct MayTokenize(());
 
 impl<M: Clone + Ord> Access<M> {
     pub fn operator() -> Self {
-        Self { operator: true, now: 0, grants: Vec::new(), circles: BTreeMap::new() }
+        let (grants, circles, user, names, xacml, subject) = Default::default();
+        Self { operator: true, now: 0, grants, circles, user, names, xacml, subject }
     }
 
-    pub(crate) fn of_user(policy: &Policy<M>, user: &str, now: i64) -> Self {
-        let grants: Vec<Grant<M>> =
-            policy.held_by(user).into_iter().flat_map(|name| policy.grants_to(name)).cloned().collect();
+    pub(crate) fn of_user(policy: &Policy<M>, user: &Principal, now: i64) -> Self {
+        let circle = |name: &String| policy.held_by(name).into_iter().map(str::to_owned).collect::<BTreeSet<_>>();
+        let names = circle(&user.name);
+        let grants: Vec<Grant<M>> = names.iter().flat_map(|name| policy.grants_to(name)).cloned().collect();
         let revealers: BTreeSet<&String> = grants
             .iter()
             .filter(|grant| grant.key.privilege == Privilege::Reveal)
             .map(|grant| &grant.key.grantee)
             .collect();
-        let circle = |name: &String| (name.clone(), policy.held_by(name).into_iter().map(str::to_owned).collect());
-        Self { operator: false, now, circles: revealers.into_iter().map(circle).collect(), grants }
+        let circles = revealers.into_iter().map(|name| (name.clone(), circle(name))).collect();
+        let xacml: Vec<_> = policy.xacml.values().cloned().collect();
+        let subject = if xacml.is_empty() { Request::default() } else { Request::by(user, names.iter(), now) };
+        Self { operator: false, now, circles, grants, user: user.name.clone(), names, xacml, subject }
     }
 
     /// `None` if the user may not select from the table.
     pub fn table(&self, table: &TableFacts) -> Option<TableAccess<M>> {
-        let whole =
-            |scope: &Scope| matches!(scope, Scope::Table { name, path } if name == table.name && path.is_empty());
-        if !self.allows(Privilege::Select, whole) {
+        self.may(Privilege::Select, table.name, false).then(|| self.through_view(table)).flatten()
+    }
+
+    /// How the user sees a table that someone else's view gives them. Their own row filters and denials still hold.
+    pub fn through_view(&self, table: &TableFacts) -> Option<TableAccess<M>> {
+        if !self.may(Privilege::Select, table.name, true) {
             return None;
         }
-        let rows = if self.operator { Rows::All } else { self.rows(table.name, |_| true)? };
+        let has_own_rows = !self.operator && self.may(Privilege::Select, table.name, false);
+        let rows = if has_own_rows { self.rows(table.name, |_| true)? } else { Rows::All };
         let column = |column: &Protected| ColumnAccess {
             view: self.view(table.name, column, &rows),
             lookup: self.allows(Privilege::Lookup, |scope| covers(scope, table.name, column)),
@@ -146,13 +162,41 @@ impl<M: Clone + Ord> Access<M> {
         self.allows(Privilege::Admin, |scope| *scope == Scope::Everything)
     }
 
-    pub fn may_create(&self) -> bool {
-        self.is_administrator() || self.allows(Privilege::Create, |scope| *scope == Scope::Everything)
+    /// Whether the user may create a table or a view of this name.
+    pub fn may_create(&self, table: &str) -> bool {
+        self.may(Privilege::Create, table, self.is_administrator())
     }
 
-    /// For INSERT, UPDATE and DELETE.
-    pub fn may_write(&self, privilege: Privilege, table: &str) -> bool {
-        self.allows(privilege, |scope| scope.is_in_table(table))
+    /// For the privileges on a whole table. One that is `implied` needs no grant, but can still be denied.
+    pub fn may(&self, privilege: Privilege, table: &str, implied: bool) -> bool {
+        let whole = |scope: &Scope| {
+            *scope == Scope::Everything
+                || matches!(scope, Scope::Table { name, path } if name == table && path.is_empty())
+        };
+        let verdict = self.verdict(privilege, table);
+        let is_granted =
+            || implied || verdict.is_some() || self.live(Effect::Grant, privilege).any(|grant| whole(&grant.key.scope));
+        self.operator || (verdict != Some(Effect::Deny) && !self.denies(privilege, whole) && is_granted())
+    }
+
+    /// Whether the user is, or holds, one of these.
+    pub fn holds_any(&self, names: &[String]) -> bool {
+        self.operator || names.iter().any(|name| self.names.contains(name))
+    }
+
+    /// What each XACML policy that applies comes to, by its id.
+    pub fn verdicts(&self, privilege: Privilege, table: &str) -> Vec<(&str, Effect)> {
+        let action = ACTIONS.iter().find(|(known, _)| *known == privilege).filter(|_| !self.xacml.is_empty());
+        let Some(request) = action.map(|(_, action)| self.subject.about(table, action)) else { return Vec::new() };
+        self.xacml
+            .iter()
+            .filter_map(|document| Some((document.id.as_str(), document.decide(&request).effect()?)))
+            .collect()
+    }
+
+    /// The denials that are in force.
+    pub fn denials(&self) -> impl Iterator<Item = &Grant<M>> {
+        self.grants.iter().filter(|grant| grant.key.effect == Effect::Deny && self.is_live(grant))
     }
 
     pub fn administers(&self, element: &str) -> bool {
@@ -202,7 +246,15 @@ impl<M: Clone + Ord> Access<M> {
             Some(filter) => Rows::Matching([filter.clone()].into()),
             None => Rows::All,
         };
-        self.grants.iter().filter(selects).map(rows).reduce(Rows::or)
+        let is_permitted = among(&self.user) && self.verdict(Privilege::Select, table) == Some(Effect::Grant);
+        self.grants.iter().filter(selects).map(rows).chain(is_permitted.then_some(Rows::All)).reduce(Rows::or)
+    }
+
+    fn verdict(&self, privilege: Privilege, table: &str) -> Option<Effect> {
+        self.verdicts(privilege, table)
+            .into_iter()
+            .map(|(_, effect)| effect)
+            .max_by_key(|effect| *effect == Effect::Deny)
     }
 
     fn allows(&self, privilege: Privilege, applies: impl Fn(&Scope) -> bool) -> bool {
@@ -246,7 +298,8 @@ fn is_element(scope: &Scope, element: &str) -> bool {
     matches!(scope, Scope::Element(name) if name == element)
 }
 
-fn covers(scope: &Scope, table: &str, column: &Protected) -> bool {
+/// Whether a scope reaches a protected column.
+pub fn covers(scope: &Scope, table: &str, column: &Protected) -> bool {
     is_element(scope, column.element)
         || matches!(scope, Scope::Table { name, path } if name == table && column.path.starts_with(path))
 }

@@ -40,12 +40,14 @@ pub enum Privilege {
     Update,
     Delete,
     Create,
+    Alter,
+    Drop,
 }
 
 impl Privilege {
-    /// Whether it is about a table's rows, and so is for the table's owner to grant.
-    pub fn is_on_rows(self) -> bool {
-        matches!(self, Self::Select | Self::Insert | Self::Update | Self::Delete)
+    /// Whether it is about a table and no element, and so is for the table's owner to grant.
+    pub fn is_on_table(self) -> bool {
+        matches!(self, Self::Select | Self::Insert | Self::Update | Self::Delete | Self::Alter | Self::Drop)
     }
 }
 

@@ -6,7 +6,10 @@
 mod access;
 mod grant;
 mod policy;
+pub mod xacml;
 
-pub use access::{Access, ColumnAccess, MayReveal, MayTokenize, Protected, Rows, TableAccess, TableFacts, View};
+pub use access::{
+    Access, ColumnAccess, MayReveal, MayTokenize, Protected, Rows, TableAccess, TableFacts, View, covers,
+};
 pub use grant::{Effect, Grant, GrantKey, Privilege, Scope};
 pub use policy::{Password, Policy, Principal, PrincipalKind};

@@ -1,7 +1,9 @@
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use crate::xacml::Document;
 use crate::{Access, Grant, Privilege};
 
 /// Users, roles, and what is granted to them.
@@ -10,9 +12,11 @@ pub struct Policy<M> {
     principals: BTreeMap<String, Principal>,
     /// By grantee, so that a decision looks only at the grants that concern its user.
     grants: BTreeMap<String, BTreeSet<Grant<M>>>,
+    /// By id.
+    pub xacml: BTreeMap<String, Arc<Document>>,
 }
 
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Principal {
     pub name: String,
     pub kind: PrincipalKind,
@@ -27,7 +31,7 @@ pub struct Principal {
 }
 
 /// Neither form lets its holder log in.
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Password {
     /// Argon2, as a PHC string.
     pub hash: String,
@@ -54,14 +58,15 @@ impl Principal {
 
 impl<M> Default for Policy<M> {
     fn default() -> Self {
-        Self { principals: BTreeMap::new(), grants: BTreeMap::new() }
+        Self { principals: BTreeMap::new(), grants: BTreeMap::new(), xacml: BTreeMap::new() }
     }
 }
 
 impl<M: Clone + Ord> Policy<M> {
     /// What `user` may do at the time `now`, in seconds since 1970. `None` if there is no such user, or they are disabled.
     pub fn access(&self, user: &str, now: i64) -> Option<Access<M>> {
-        self.principal(user).filter(|principal| principal.kind == PrincipalKind::User && !principal.disabled)?;
+        let user =
+            self.principal(user).filter(|principal| principal.kind == PrincipalKind::User && !principal.disabled)?;
         Some(Access::of_user(self, user, now))
     }
 
@@ -76,6 +81,24 @@ impl<M: Clone + Ord> Policy<M> {
             }
         }
         held
+    }
+
+    /// The shortest chain of memberships from `name` to `role`, with both ends.
+    pub fn chain<'a>(&'a self, name: &'a str, role: &str) -> Option<Vec<&'a str>> {
+        let (mut chains, mut seen) = (VecDeque::from([vec![name]]), BTreeSet::from([name]));
+        while let Some(chain) = chains.pop_front() {
+            let last = *chain.last()?;
+            if last == role {
+                return Some(chain);
+            }
+            let next = self
+                .principal(last)
+                .into_iter()
+                .flat_map(|principal| &principal.roles)
+                .filter(|next| seen.insert(next));
+            chains.extend(next.map(|next| [&chain[..], &[next.as_str()]].concat()));
+        }
+        None
     }
 
     pub fn principal(&self, name: &str) -> Option<&Principal> {

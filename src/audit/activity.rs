@@ -138,6 +138,15 @@ impl Activity {
         lock(&self.0.record).as_mut().map(add);
     }
 
+    /// A copy that is logged only if it commits, for an action that commits several times.
+    pub fn branch(&self) -> Self {
+        Self(Arc::new(Open {
+            log: Arc::clone(&self.0.log),
+            record: Mutex::new(lock(&self.0.record).clone()),
+            started: Instant::now(),
+        }))
+    }
+
     /// Puts on disk that values are about to be shown.
     pub async fn announce_reveal(&self) -> Result<()> {
         let record = lock(&self.0.record).clone().ok_or_else(|| Fault::Cancelled.error("the action was cancelled"))?;

@@ -24,8 +24,8 @@ pub struct AuditRows {
 }
 
 impl AuditRows {
-    /// The records so far, and a stamp of them. It blocks.
-    pub fn open(catalog: &Arc<Catalog>, table: &Table) -> Result<(Arc<dyn InputFile>, [u8; 32])> {
+    /// The records so far. It blocks.
+    pub fn open(catalog: &Arc<Catalog>, table: &Table) -> Result<Arc<dyn InputFile>> {
         let runtime = Handle::current();
         let end = runtime.block_on(catalog.count_lines())? + 1;
         // With no count of rows, even count(*) reads, and so verifies, every record.
@@ -33,7 +33,7 @@ impl AuditRows {
             |(index, first): (usize, u64)| Split { index, bytes: first..end.min(first + SPLIT_RECORDS), rows: None };
         let splits = (1..end).step_by(SPLIT_RECORDS as usize).enumerate().map(split).collect();
         let rows = Self { catalog: Arc::clone(catalog), runtime, schema: Arc::clone(&table.layout.schema), splits };
-        Ok((Arc::new(rows), std::array::from_fn(|at| end.to_be_bytes()[at % 8])))
+        Ok(Arc::new(rows))
     }
 }
 

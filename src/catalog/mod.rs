@@ -17,4 +17,4 @@ pub use ledger::{Lines, Verified};
 pub use pins::Pin;
 pub use state::{ApiKey, Change, ElementDefinition, Record, RecordId, State};
 pub use store::Catalog;
-pub use table::{AUDIT_TABLE, Attachment, Load, Retired, Storage, StoredFile, Table};
+pub use table::{AUDIT_TABLE, Attachment, Definition, OverridesFile, PastLoad, Retired, Storage, StoredFile, Table};

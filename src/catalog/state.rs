@@ -2,6 +2,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex};
 
 use cloakroom_keys::{Key, Keyring};
+use cloakroom_policies::xacml::Document;
 use cloakroom_policies::{Grant, Policy, Principal};
 use cloakroom_tokens::{ColumnPlan, Element, Mask, Scheme};
 use serde::{Deserialize, Serialize};
@@ -56,6 +57,7 @@ pub enum Record {
     Principal(Principal),
     Grant(Grant<Mask>),
     ApiKey(ApiKey),
+    Xacml(Arc<Document>),
 }
 
 #[derive(Clone, Serialize)]
@@ -66,8 +68,10 @@ pub enum RecordId {
     Principal(String),
     Grant(Grant<Mask>),
     ApiKey(String),
+    Xacml(String),
 }
 
+#[derive(Clone)]
 pub enum Change {
     /// Audit records that are committed with the other changes.
     Log(Lines),
@@ -99,6 +103,7 @@ impl Record {
             Self::Table(table) => RecordId::Table(table.name.clone()),
             Self::Principal(principal) => RecordId::Principal(principal.name.clone()),
             Self::Grant(grant) => RecordId::Grant(grant.clone()),
+            Self::Xacml(document) => RecordId::Xacml(document.id.clone()),
             Self::ApiKey(key) => RecordId::ApiKey(key.id.clone()),
         }
     }
@@ -128,6 +133,13 @@ impl State {
         self.ready(name, *key_version, scheme)
     }
 
+    /// The views that name a table.
+    pub fn dependents<'a>(&'a self, table: &'a str) -> impl Iterator<Item = &'a Arc<Table>> {
+        self.tables
+            .values()
+            .filter(move |view| view.definition.as_ref().is_some_and(|definition| definition.sources.contains(table)))
+    }
+
     /// One key for every `shift` mask, so that a person has one offset in all tables.
     pub fn shift_key(&self) -> Result<&Key> {
         Ok(&self.keyring.get(SHIFT_KEY, 1)?.key)
@@ -150,7 +162,8 @@ impl State {
         Ok([key, Change::Put(Record::Element(definition))])
     }
 
-    pub(super) fn apply(&mut self, change: Change) -> Result<()> {
+    /// Changes this copy only.
+    pub fn apply(&mut self, change: Change) -> Result<()> {
         match change {
             Change::Put(Record::Element(element)) => drop(self.elements.insert(element.name.clone(), element)),
             Change::Put(Record::Table(table)) => drop(self.tables.insert(table.name.clone(), table)),
@@ -162,6 +175,8 @@ impl State {
             Change::Remove(RecordId::Grant(grant)) => self.policy.remove_grant(&grant),
             Change::Put(Record::ApiKey(key)) => drop(self.api_keys.insert(key.id.clone(), key)),
             Change::Remove(RecordId::ApiKey(id)) => drop(self.api_keys.remove(&id)),
+            Change::Put(Record::Xacml(document)) => drop(self.policy.xacml.insert(document.id.clone(), document)),
+            Change::Remove(RecordId::Xacml(id)) => drop(self.policy.xacml.remove(&id)),
             Change::Log(_) => {}
             Change::AddKey { draft, element, version } => {
                 if !Arc::make_mut(&mut self.keyring).adopt(&draft, &key_name(&element), version) {

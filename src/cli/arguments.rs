@@ -20,6 +20,7 @@ Examples:
   cloakroom protect people.csv --table people
   cloakroom protect people.csv --table people --column ssn=ssn --column \"full name=name\" --column notes=drop
   cloakroom protect night.csv --table people --append
+  cloakroom protect changes.csv --table people --merge-on id
   cloakroom protect people.orc --out safe.avro --column contact.email=email";
 
 const SQL_EXAMPLES: &str = "\
@@ -90,6 +91,9 @@ pub enum Command {
     Serve(Serve),
     /// Search, follow or verify the audit log
     Audit(Audit),
+    /// Export, apply and check the policy, and import XACML
+    #[command(subcommand)]
+    Policy(PolicyCommand),
     /// Work with keys
     #[command(subcommand)]
     Keys(KeysCommand),
@@ -99,6 +103,42 @@ pub enum Command {
 pub enum KeysCommand {
     /// Print the key of one encrypted file, with which another tool can read its tokens
     FileKey { file: String },
+}
+
+#[derive(Subcommand)]
+pub enum PolicyCommand {
+    /// Print roles, users and grants as an SQL script
+    Export {
+        /// Print the grants as XACML 3.0 instead
+        #[arg(long)]
+        xacml: bool,
+        /// Leave out REVEAL, LOOKUP, TOKENIZE and ADMIN, which are no XACML actions
+        #[arg(long, requires = "xacml")]
+        tables_only: bool,
+    },
+    /// Make the policy exactly this script, all or nothing, and list who gains and loses what
+    Apply {
+        /// The script; - for standard input
+        file: PathBuf,
+        /// Only list who would gain and lose what
+        #[arg(long)]
+        dry_run: bool,
+        /// How to print the list
+        #[arg(long, short, value_enum, default_value = "table")]
+        output: Rendering,
+    },
+    /// List the grants that match nothing, and fail if there are any
+    Check {
+        /// How to print the list
+        #[arg(long, short, value_enum, default_value = "table")]
+        output: Rendering,
+    },
+    /// Attach an XACML 2.0 or 3.0 policy
+    Import { file: PathBuf },
+    /// Remove an XACML policy
+    Detach { id: String },
+    /// Print an XACML policy's decision on an XACML request
+    Decide { policy: PathBuf, request: PathBuf },
 }
 
 #[derive(Args)]
@@ -227,8 +267,17 @@ pub struct Protect {
     #[arg(long, value_name = "NAME", conflicts_with_all = ["format", "codec", "no_encrypt"])]
     pub table: Option<String>,
     /// Add to the table, under its own rules
-    #[arg(long, conflicts_with = "out")]
+    #[arg(long, conflicts_with_all = ["out", "replace", "merge_on"])]
     pub append: bool,
+    /// With --append, add a file even if the table has had it already
+    #[arg(long, requires = "append")]
+    pub again: bool,
+    /// Replace the table's rows, and keep its rules and grants
+    #[arg(long, conflicts_with_all = ["out", "merge_on"])]
+    pub replace: bool,
+    /// Replace the rows that have the same value in this column, and add the others
+    #[arg(long, value_name = "COLUMN", conflicts_with = "out")]
+    pub merge_on: Vec<String>,
     /// Write this file, in the format of its extension; a folder if it ends in /; - for standard output
     #[arg(long, value_name = "FILE")]
     pub out: Option<PathBuf>,

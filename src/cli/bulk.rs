@@ -26,7 +26,20 @@ pub fn scan(scan: Scan, formats: &Formats) -> Result<()> {
 }
 
 pub async fn protect(protect: Protect, session: Session) -> Result<()> {
-    let Protect { inputs, table, append, out, no_encrypt, rejects, writing, choosing, reading } = protect;
+    let Protect {
+        inputs,
+        table,
+        append,
+        again,
+        replace,
+        merge_on,
+        out,
+        no_encrypt,
+        rejects,
+        writing,
+        choosing,
+        reading,
+    } = protect;
     let absolute = |path: &Option<PathBuf>| path.as_deref().map(std::path::absolute).transpose();
     if rejects.is_some() && absolute(&rejects)? == absolute(&out)? {
         refuse!("--rejects and --out name the same file");
@@ -34,7 +47,13 @@ pub async fn protect(protect: Protect, session: Session) -> Result<()> {
     let loses_descriptor = no_encrypt && out.as_deref() == Some(Path::new("-"));
     let rejects = rejects.map(|path| Output { overwrite: writing.overwrite, ..Output::file(path) });
     let (target, place) = match (table, out) {
-        (Some(table), _) if append => (Target::Append(table.clone()), format!("the table {table}")),
+        (Some(table), _) if append => (Target::Append { table: table.clone(), again }, format!("the table {table}")),
+        (Some(table), _) if replace => {
+            (Target::Replace(table.clone()), format!("the table {table}, in place of its rows"))
+        }
+        (Some(table), _) if !merge_on.is_empty() => {
+            (Target::Merge { table: table.clone(), on: merge_on }, format!("the table {table}"))
+        }
         (Some(table), _) => (Target::NewTable(table.clone()), format!("the new table {table}")),
         (None, out) => {
             let out = out.unwrap_or_default();
@@ -45,6 +64,15 @@ pub async fn protect(protect: Protect, session: Session) -> Result<()> {
     let report =
         with_progress(session, async |session| session.protect(&input, &rules, &target, rejects.as_ref()).await)
             .await?;
+    if report.skipped_files > 0 {
+        note!(
+            "Skipped {} that {place} has had already; give --again to add the rows a second time.",
+            count(report.skipped_files as u64, "file")
+        );
+        if report.files == 0 {
+            return Ok(());
+        }
+    }
     list(&report);
     note!("Wrote {} to {place}, {}.", rows(&report), if no_encrypt { "not encrypted" } else { "encrypted" });
     if loses_descriptor {

@@ -6,6 +6,7 @@ mod backend;
 mod bulk;
 mod demo;
 mod lines;
+mod policy;
 mod render;
 mod serve;
 mod sql;
@@ -14,7 +15,7 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 use std::sync::{Mutex, PoisonError};
 
-use arguments::{Arguments, Command, KeysCommand, Resources};
+use arguments::{Arguments, Command, KeysCommand, PolicyCommand, Resources};
 use backend::Backend;
 use clap::Parser;
 use cloakroom_formats::Formats;
@@ -48,6 +49,8 @@ pub fn main_with(formats: Formats) -> ExitCode {
         *panicked_at() = panic.location().map(ToString::to_string).unwrap_or_default()
     }));
     let work = move || {
+        // The usual limit of 1,024 open files is below what a gateway's connections or a large load may take.
+        rlimit::increase_nofile_limit(u64::MAX)?;
         let runtime = runtime()?;
         let outcome = runtime.block_on(run(arguments.command, formats));
         // A thread may be waiting for standard input, or deep in a query that was abandoned.
@@ -86,15 +89,18 @@ async fn run(command: Command, formats: Formats) -> Result<()> {
     let (creation, limits) = match command {
         Command::Demo { keep } => return demo::run(keep).await,
         Command::Scan(scan) => return bulk::scan(scan, &formats),
+        Command::Policy(PolicyCommand::Decide { policy, request }) => return policy::decide(&policy, &request),
         _ if let Some(client) = Client::from_environment()? => {
             return as_user(command, |user| Backend::remote(client, user)).await;
         }
         Command::Serve(serve) => return serve::run(serve, formats).await,
         Command::Init { share_root_key: true } => (Creation::SharingRootKey, Limits::default()),
         Command::Sql { ref resources, .. } => (Creation::IfNew, limits(resources)),
-        Command::Unprotect(_) | Command::Detokenize { .. } | Command::Audit(_) | Command::Keys(_) => {
-            (Creation::Never, Limits::default())
-        }
+        Command::Unprotect(_)
+        | Command::Detokenize { .. }
+        | Command::Audit(_)
+        | Command::Policy(_)
+        | Command::Keys(_) => (Creation::Never, Limits::default()),
         _ => (Creation::IfNew, Limits::default()),
     };
     let gateway = open(creation, formats, limits).await?;
@@ -132,6 +138,7 @@ async fn as_user(command: Command, backend: impl FnOnce(Option<String>) -> Resul
             backend(user.name)?.convert_lines(Direction::Detokenize, &element).await
         }
         Command::Sql { sql, output, user, .. } => sql::run(&backend(user.name)?, sql, output).await,
+        Command::Policy(command) => policy::run(&backend(None)?, command).await,
         Command::Audit(audit) if !audit.verify => audit::search(backend(audit.reader.clone())?, audit).await,
         _ => refuse!("this command needs the root key, and cannot go to a gateway; unset CLOAKROOM_URL"),
     }

@@ -11,8 +11,6 @@ use crate::error::refuse;
 use crate::{Creation, Gateway, Limits, Result, Server, ServerOptions};
 
 pub async fn run(serve: Serve, formats: Formats) -> Result<()> {
-    // The usual limit of 1,024 open files is below what the connections alone may take.
-    rlimit::increase_nofile_limit(u64::MAX)?;
     let queries = super::runtime()?;
     let limits = Limits {
         statement_time: serve.statement_timeout,

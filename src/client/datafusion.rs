@@ -19,7 +19,7 @@ use datafusion::physical_plan::streaming::{PartitionStream, StreamingTableExec};
 use futures::{TryFutureExt, TryStreamExt};
 
 use super::Client;
-use crate::sql::{SHOWN_AS_KEY, token_as_text};
+use crate::sql::{SHOWN_AS_KEY, quoted_name, token_as_text};
 use crate::{Direction, Error, Parameter, QueryOptions, Script};
 
 impl Client {
@@ -28,8 +28,9 @@ impl Client {
     /// DataFusion would take a number or date token for a value, so those come as text unless `typed_tokens` is set.
     pub async fn table(&self, name: &str, typed_tokens: bool) -> crate::Result<Arc<dyn TableProvider>> {
         let options = QueryOptions { tokens_as_text: !typed_tokens, part: None };
-        let schema =
-            self.describe(&Script::split(&format!("SELECT * FROM {}", quoted(name)))?.bind(&[])?[0], &options).await?;
+        let schema = self
+            .describe(&Script::split(&format!("SELECT * FROM {}", quoted_name(name)))?.bind(&[])?[0], &options)
+            .await?;
         Ok(Arc::new(Table { client: self.clone(), name: name.to_owned(), schema, options }))
     }
 
@@ -78,12 +79,12 @@ impl TableProvider for Table {
     ) -> Result<Arc<dyn ExecutionPlan>> {
         let schema =
             projection.map_or_else(|| Ok(self.schema()), |columns| self.schema.project(columns).map(Arc::new))?;
-        let columns: Vec<String> = schema.fields().iter().map(|field| quoted(field.name())).collect();
+        let columns: Vec<String> = schema.fields().iter().map(|field| quoted_name(field.name())).collect();
         let (mut sql, mut parameters) =
             (if columns.is_empty() { "true".into() } else { columns.join(", ") }, Vec::new());
         let conditions: Vec<String> =
             filters.iter().filter_map(|filter| self.spell(filter, &mut parameters)).chain(["true".into()]).collect();
-        sql = format!("SELECT {sql} FROM {} WHERE {}", quoted(&self.name), conditions.join(" AND "));
+        sql = format!("SELECT {sql} FROM {} WHERE {}", quoted_name(&self.name), conditions.join(" AND "));
         sql.extend(limit.map(|limit| format!(" LIMIT {}", limit.min(i64::MAX as usize))));
         let plan = self.client.plan(&Script::split(&sql)?.bind(&parameters)?[0], &self.options).await?;
         let is_same = |(now, then): (&arrow::datatypes::FieldRef, &arrow::datatypes::FieldRef)| {
@@ -141,7 +142,7 @@ impl Table {
     /// A token may have another type at the gateway, which would not compare it with a literal anyway.
     fn column(&self, expr: &Expr) -> Option<String> {
         let field = self.schema.field_with_name(&expr.try_as_col()?.name).ok()?;
-        field.metadata().get(SHOWN_AS_KEY).is_none_or(|shown| shown != "token").then(|| quoted(field.name()))
+        field.metadata().get(SHOWN_AS_KEY).is_none_or(|shown| shown != "token").then(|| quoted_name(field.name()))
     }
 }
 
@@ -155,10 +156,6 @@ fn literal(expr: &Expr, parameters: &mut Vec<Parameter>) -> Option<String> {
     };
     parameters.push(Parameter::from_arrow(&value, 0).ok().filter(|_| is_exact(value.data_type()))?);
     Some(format!("${}", parameters.len()))
-}
-
-fn quoted(name: &str) -> String {
-    format!("\"{}\"", name.replace('"', "\"\""))
 }
 
 struct Part {

@@ -1,7 +1,7 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, RecordBatch, RecordBatchOptions, StringArray, UInt32Array};
+use arrow::array::{ArrayRef, RecordBatch, RecordBatchOptions, StringArray, UInt32Array, new_null_array};
 use arrow::datatypes::{DataType, Field, FieldRef, Schema, SchemaRef};
 use cloakroom_formats::{self as formats, ColumnStats, InputFile, Pace, Selection, Split, conform, read_split};
 use cloakroom_tokens::{cast_exactly, is_text, leaves, plain_type};
@@ -35,7 +35,7 @@ pub struct DataFile {
 #[derive(Clone)]
 enum Place {
     InFile(usize),
-    /// One value, from a partition folder.
+    /// One value: from a partition folder, or NULL for a column that is newer than the file.
     InPath(ArrayRef),
 }
 
@@ -61,6 +61,11 @@ impl DataFile {
 
     pub fn partition(&self) -> &Partition {
         &self.located.partition
+    }
+
+    /// The number of a split's first row. Only for formats that know their splits' rows.
+    pub fn first_row(&self, split: &Split) -> u64 {
+        self.file.splits()[..split.index].iter().filter_map(|earlier| earlier.rows).sum()
     }
 
     /// A column's statistics, if the file has them in the type that the column is read in.
@@ -153,10 +158,22 @@ impl Dataset {
         Self::new(vec![DataFile::new(Located { path: name.into(), partition: Vec::new() }, name, rows, None)?], None)
     }
 
-    /// A stored table with no files.
-    pub fn empty(layout: &Layout, state: &State) -> Result<Self> {
+    /// A stored table's files. Their columns are the table's first ones, whatever those are called now: adding and
+    /// renaming rewrite no file, and every other change rewrites all.
+    pub fn of_table(files: Vec<(String, Arc<dyn InputFile>)>, layout: &Layout, state: &State) -> Result<Self> {
         let schema = Arc::clone(state.plan(layout)?.protected_schema());
-        Ok(Self { layout: layout.clone(), is_protected: true, files: Vec::new(), schema })
+        let file = |(name, file): (String, Arc<dyn InputFile>)| {
+            let width = file.schema().fields().len();
+            let place = |(at, field): (usize, &FieldRef)| {
+                if at < width { Place::InFile(at) } else { Place::InPath(new_null_array(field.data_type(), 1)) }
+            };
+            let (located, places) = (
+                Located { path: name.clone().into(), partition: Vec::new() },
+                schema.fields().iter().enumerate().map(place).collect(),
+            );
+            DataFile { located, name, file, descriptor: None, own: Arc::clone(&schema), places }
+        };
+        Ok(Self { layout: layout.clone(), is_protected: true, files: files.into_iter().map(file).collect(), schema })
     }
 
     pub(super) fn new(mut files: Vec<DataFile>, state: Option<&State>) -> Result<Self> {

@@ -3,7 +3,7 @@ use std::sync::Arc;
 
 use arrow::datatypes::FieldRef;
 use cloakroom_formats::{
-    ForeignKeys, Formats, Identified, InputFile, ReadOptions, Source, TextOptions, is_declared, storage,
+    ForeignKeys, Formats, Identified, InputFile, Pace, ReadOptions, Source, TextOptions, in_order, is_declared, storage,
 };
 use cloakroom_tokens::detect;
 use sha2::{Digest, Sha256};
@@ -102,7 +102,35 @@ impl<'a> Opener<'a> {
         }
     }
 
+    /// Leaves out the files whose ids `is_known` takes. Returns the others' ids, and how many were left out. An id
+    /// stands for a file's name, partition and content.
+    pub fn skip_files(&mut self, is_known: impl Fn(&str) -> bool) -> Result<(Vec<String>, usize)> {
+        const WINDOW: u64 = 4 << 20;
+        let (mut ids, before) = (Vec::new(), self.sources.len());
+        for (file, source) in std::mem::take(&mut self.sources) {
+            let window = |start| Ok([Ok(Sha256::digest(source.read_some(start, WINDOW)?))]);
+            let name = Sha256::new_with_prefix(format!("{:?} {:?}", file.path.file_name(), file.partition));
+            let digest = std::thread::scope(|scope| {
+                let mut windows = in_order(scope, (0..source.size()).step_by(WINDOW as usize), Pace::default(), window);
+                windows.try_fold(name, |digest, window| window.map(|window| digest.chain_update(window)))
+            });
+            let id = hex::encode(&digest.map_err(|error| error.in_file(source.name()))?.finalize()[..16]);
+            if !is_known(&id) {
+                ids.push(id);
+                self.sources.push((file, source));
+            }
+        }
+        Ok((ids, before - self.sources.len()))
+    }
+
     pub fn open(&self, thorough: bool) -> Result<Dataset> {
+        let dataset = Dataset::new(self.open_files(thorough)?, self.state)?;
+        self.check_header(&dataset).map_err(|error| error.at(&dataset.files[0].name))?;
+        Ok(dataset)
+    }
+
+    /// Each file, with its descriptor checked, but not yet compared with the others.
+    pub fn open_files(&self, thorough: bool) -> Result<Vec<DataFile>> {
         let options = ReadOptions { thorough, ..self.options.clone() };
         let identify = |(_, source): &(Located, Arc<dyn Source>)| {
             self.formats.identify(Arc::clone(source), self.format.as_deref(), &options)
@@ -136,9 +164,7 @@ impl<'a> Opener<'a> {
                 )?);
             }
         }
-        let dataset = Dataset::new(files, self.state)?;
-        self.check_header(&dataset).map_err(|error| error.at(&dataset.files[0].name))?;
-        Ok(dataset)
+        Ok(files)
     }
 
     /// Names are never tokenized, and a declared type must not silently miss.

@@ -36,7 +36,7 @@ impl TokenScope {
 }
 
 pub struct Logins {
-    pub sealer: Sealer,
+    sealer: Sealer,
     catalog: Arc<Catalog>,
     log: Arc<Log>,
     throttle: Mutex<Throttle>,
@@ -45,7 +45,7 @@ pub struct Logins {
     verified_key: Key,
     /// Each hash takes a core and 19 MiB.
     hashing: Arc<Semaphore>,
-    private: OnceLock<(ApiKey, Identity)>,
+    private: OnceLock<(ApiKey, Identity, Sealer)>,
 }
 
 /// The other end of a connection.
@@ -81,7 +81,7 @@ impl Logins {
             };
             Ok::<_, Error>(stored_password(state, &name).filter(is_recent).map(|stored| with_password(&name, stored)))
         };
-        if let Some(identity) = remembered(&self.catalog.last_seen())? {
+        if let Some(identity) = remembered(&*self.catalog.state().await?)? {
             return Ok(identity);
         }
         // The turn lasts until a failure is counted, so that guesses sent together cannot all pass the throttle.
@@ -116,6 +116,11 @@ impl Logins {
         self.conclude(&challenge.name, challenge.stored.as_ref().filter(|_| is_proven), &mut throttle, peer)
     }
 
+    /// Nothing that a private gateway seals outlives it.
+    pub fn sealer(&self) -> &Sealer {
+        self.private.get().map_or(&self.sealer, |(.., sealer)| sealer)
+    }
+
     pub fn is_api_key(bearer: &str) -> bool {
         bearer.starts_with(api_keys::PREFIX)
     }
@@ -128,10 +133,10 @@ impl Logins {
         };
         let found = match (Self::is_api_key(bearer), self.private.get()) {
             (false, _) => self
-                .sealer
+                .sealer()
                 .open(TokenScope::Everything.kind(), bearer)
-                .or_else(|refusal| self.sealer.open(needed.kind(), bearer).or(Err(refusal))),
-            (true, Some((key, identity))) if api_keys::matches(key, bearer) => Ok(identity.clone()),
+                .or_else(|refusal| self.sealer().open(needed.kind(), bearer).or(Err(refusal))),
+            (true, Some((key, identity, _))) if api_keys::matches(key, bearer) => Ok(identity.clone()),
             (true, _) => match of_key(&self.catalog.last_seen()) {
                 Some(identity) => Ok(identity),
                 None => of_key(&*self.catalog.state().await?)
@@ -143,7 +148,7 @@ impl Logins {
 
     /// Opens something sealed that serves as a credential.
     pub fn open<T: serde::de::DeserializeOwned>(&self, kind: &str, sealed: &str, peer: &Peer) -> Result<T> {
-        self.sealer.open(kind, sealed).map_err(|refusal| self.refuse_unnamed(refusal, peer))
+        self.sealer().open(kind, sealed).map_err(|refusal| self.refuse_unnamed(refusal, peer))
     }
 
     /// Counts and records a failure that names no user.
@@ -158,13 +163,15 @@ impl Logins {
     }
 
     pub fn bearer_token(&self, identity: &Identity, scope: TokenScope, lifetime: Duration) -> Result<String> {
-        self.sealer.seal(scope.kind(), identity, Sealer::expiry(lifetime))
+        self.sealer().seal(scope.kind(), identity, Sealer::expiry(lifetime))
     }
 
     /// A key that only this process knows. There is at most one.
     pub fn private_key(&self, identity: Identity) -> Result<Zeroizing<String>> {
         let (stored, key) = api_keys::new_api_key("", identity.name(), None)?;
-        self.private.set((stored, identity)).map_err(|_| Error::Invalid("there is a private key already".into()))?;
+        self.private
+            .set((stored, identity, Sealer::of_this_process()?))
+            .map_err(|_| Error::Invalid("there is a private key already".into()))?;
         Ok(key)
     }
 

@@ -19,6 +19,10 @@ impl Sealer {
         Self(state.subkey("carried state 1"))
     }
 
+    pub fn of_this_process() -> Result<Self> {
+        Ok(Self(Key::random()?))
+    }
+
     /// When something that is sealed now ends, in seconds since 1970.
     pub fn expiry(lifetime: Duration) -> i64 {
         (Utc::now() + lifetime).timestamp() + 1

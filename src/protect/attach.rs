@@ -5,7 +5,6 @@ use std::sync::Arc;
 use cloakroom_formats::storage;
 use tokio::task::block_in_place;
 
-use super::load::new_table;
 use super::rules::Resolved;
 use super::{Context, Report, Rules};
 use crate::catalog::{Attachment, Change, Record, State, Storage, Table};
@@ -25,7 +24,7 @@ pub async fn attach(context: Context<'_>, name: &str, input: &Input, rules: &Rul
         Some(Storage::Attached(_)) if !refresh => {
             refuse!("the table {name} exists; give --overwrite to point it at these files")
         }
-        Some(Storage::Stored(_) | Storage::Audit) => refuse!("the table {name} exists"),
+        Some(Storage::Stored(_) | Storage::Audit | Storage::View) => refuse!("the table {name} exists"),
         _ if input.locations == ["-"] => refuse!("standard input cannot be attached"),
         _ => {}
     }
@@ -36,7 +35,7 @@ pub async fn attach(context: Context<'_>, name: &str, input: &Input, rules: &Rul
         ..input.clone()
     };
     let known_fields = existing.iter().flat_map(|table| table.layout.schema.fields()).cloned();
-    let (table, mut resolved, files) = block_in_place(|| {
+    let (table, resolved, files) = block_in_place(|| {
         let dataset = Opener::new(context.formats, Some(&state), &input)?.expecting(known_fields).open(true)?;
         let fixed = |layout, dropped, reason| Resolved::fixed(&state, layout, dropped, reason);
         let resolved = match existing {
@@ -55,13 +54,14 @@ pub async fn attach(context: Context<'_>, name: &str, input: &Input, rules: &Rul
             text: input.text.clone(),
             file_ids: dataset.file_ids(),
         };
-        let table = new_table(&name, &resolved, Storage::Attached(attachment))?;
+        let mut table = resolved.new_table(&name, Storage::Attached(attachment))?;
+        table.owner = existing.and_then(|table| table.owner.clone());
         resolved.draft.plan(&table.layout)?;
         let files = dataset.under(&table.layout, &table.dropped, Some(&resolved.draft))?.files.len();
         Ok((table, resolved, files))
     })?;
     let decide = |current: &Arc<State>| {
-        let mut changes = resolved.take_changes(current)?;
+        let mut changes = resolved.changes_for(current)?;
         let id_of = |table: &Arc<Table>| table.id.clone();
         if current.tables.get(&name).map(id_of) != existing.map(id_of) {
             return Err(Error::Conflict(format!("the table {name}")));

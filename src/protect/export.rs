@@ -9,14 +9,15 @@ use cloakroom_keys::random_id;
 use cloakroom_policies::MayReveal;
 use tokio::task::block_in_place;
 
-use super::copy::{Copy, protect_once};
-use super::output::{PendingFolder, Sealing, Written, write_to_stdout};
 use super::rejects::SetAside;
 use super::rules::{Resolved, decisions_of};
-use super::{Context, Destination, Output, Report, Rules};
+use super::{Context, Report, Rules};
 use crate::catalog::{Change, ElementDefinition, Layout, Record, State};
 use crate::error::refuse;
-use crate::files::{Dataset, Input, Opener, Partition, partition_folder};
+use crate::files::{
+    Copy, Dataset, Destination, Input, Opener, Output, Partition, PendingFolder, Sealing, Written, partition_folder,
+    protect_once, write_to_stdout,
+};
 use crate::{Error, Result};
 
 /// Output that is complete, and that nobody can see yet.
@@ -56,23 +57,23 @@ pub async fn protect_to_file(
     };
     // Keys are durable before anyone can see data that depends on them. So a stream, which is seen at once,
     // is written after the commit, and a file before.
-    let (dataset, mut resolved, staged) = block_in_place(|| {
+    let (dataset, resolved, staged) = block_in_place(|| {
         opener.with_dataset(!streams, |dataset| {
             let (dataset, resolved) = resolve(dataset)?;
             let staged = (!streams).then(|| write(&dataset, &resolved)).transpose()?;
             Ok((dataset, resolved, staged))
         })
     })?;
-    context.catalog.commit(|current| Ok((mark_exported(current, &mut resolved)?, ()))).await?;
+    context.catalog.commit(|current| Ok((mark_exported(current, &resolved)?, ()))).await?;
     let (staged, rows) = staged.map_or_else(|| block_in_place(|| write(&dataset, &resolved)), Ok)?;
     let rejected_rows = set_aside.save(context).await?;
     block_in_place(|| staged.publish(output))?;
-    Ok(Report { rows, files: dataset.files.len(), decisions: resolved.decisions, rejected_rows })
+    Ok(Report { rows, files: dataset.files.len(), decisions: resolved.decisions, rejected_rows, ..Report::default() })
 }
 
 /// The draft's changes, and a note on each element that files outside the home now depend on it.
-fn mark_exported(current: &State, resolved: &mut Resolved) -> Result<Vec<Change>> {
-    let mut changes = resolved.take_changes(current)?;
+fn mark_exported(current: &State, resolved: &Resolved) -> Result<Vec<Change>> {
+    let mut changes = resolved.changes_for(current)?;
     for protection in &resolved.layout.protections {
         if !current.elements.get(&protection.element).is_some_and(|element| element.exported) {
             let definition = resolved.draft.definition(&protection.element)?.clone();
@@ -111,7 +112,7 @@ pub async fn unprotect(context: Context<'_>, input: &Input, output: &Output, _: 
         {
             decision.reason = "one-way, so it stays tokens".into();
         }
-        Ok(Report { rows, files: dataset.files.len(), decisions, rejected_rows: 0 })
+        Ok(Report { rows, files: dataset.files.len(), decisions, ..Report::default() })
     })
 }
 
@@ -159,9 +160,9 @@ fn stage(
             ..layout.clone()
         };
         let plan = state.plan(&layout)?;
-        let transform = |batch: &RecordBatch| match direction {
+        let transform = |batch: &RecordBatch, _| match direction {
             Direction::Protect { .. } => protect_once(&plan, batch),
-            Direction::Reveal => plan.reveal(batch),
+            Direction::Reveal => Ok(plan.reveal(batch)?),
         };
         let (schema, sealing) = match direction {
             Direction::Protect { encrypt } => {

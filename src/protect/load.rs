@@ -1,79 +1,74 @@
-//! `protect --table`: from files into a new table, or onto the end of one.
+//! `protect --table`: from files into a new table, or into one that exists.
+
+use std::sync::Arc;
 
 use tokio::task::block_in_place;
 
 use super::rejects::SetAside;
 use super::rules::Resolved;
-use super::table_file::TableFile;
-use super::{Context, Report, Rules};
+use super::{Context, Report, Rules, Target};
+use crate::Result;
 use crate::catalog::{State, Storage, Table};
 use crate::error::refuse;
 use crate::files::{Dataset, Input, Opener, check_blank};
-use crate::names::{CLEAR, DROP, new_name};
-use crate::tables::{Removal, TableChange};
-use crate::{Error, Result};
+use crate::names::{CLEAR, DROP, Paths, new_name};
+use crate::tables::{Arrival, Load};
 
 pub async fn protect_to_table(
     context: Context<'_>,
     input: &Input,
     rules: &Rules,
     name: &str,
-    append: bool,
+    target: &Target,
 ) -> Result<Report> {
     let (state, set_aside) = (context.catalog.state().await?, SetAside::prepare(context)?);
     let name = new_name("a table", name)?;
-    let existing = match (state.tables.get(&name), append) {
-        (Some(_), false) => refuse!("the table {name} exists; give --append to add to it, or DROP TABLE it first"),
-        (Some(table), true) if !matches!(table.storage, Storage::Stored(_)) => return Err(not_stored(table)),
-        (None, true) => refuse!("there is no table {name} to append to"),
-        (existing, _) => existing,
+    let existing = state.tables.get(&name);
+    existing.iter().try_for_each(|table| table.require_writable())?;
+    let arrival = match (target, existing) {
+        (Target::NewTable(_), Some(_)) => refuse!("the table {name} exists; give --append, --replace or --merge-on"),
+        (Target::Append { .. }, None) => refuse!("there is no table {name} to append to"),
+        (Target::Merge { .. }, None) => refuse!("there is no table {name} to merge into"),
+        (Target::Merge { on, .. }, Some(table)) => {
+            let paths = Paths::of(&table.layout.schema);
+            Arrival::Merge(
+                table.key_columns(
+                    &on.iter()
+                        .map(|column| Ok(paths.resolve_parts(std::slice::from_ref(column))?.concat()))
+                        .collect::<Result<Vec<_>>>()?,
+                )?,
+            )
+        }
+        (Target::Replace(_), _) => Arrival::Replace,
+        _ => Arrival::Append,
     };
     let known_fields = existing.iter().flat_map(|table| table.layout.schema.fields()).cloned();
-    let (file, table, mut resolved, mut report) = block_in_place(|| {
-        Opener::new(context.formats, Some(&state), &set_aside.watch(input))?.expecting(known_fields).with_dataset(
-            true,
-            |dataset| {
-                let (table, resolved) = match existing {
-                    Some(table) => (Table::clone(table), resolve_for_append(&state, &dataset, rules, table)?),
-                    None => {
-                        let resolved = rules.resolve(&state, &dataset)?;
-                        (new_table(&name, &resolved, Storage::Stored(Vec::new()))?, resolved)
-                    }
-                };
-                let dataset = dataset.under(&table.layout, &resolved.dropped, None)?;
-                let report =
-                    Report { files: dataset.files.len(), decisions: resolved.decisions.clone(), ..Report::default() };
-                Ok((
-                    TableFile::write(context.tables, &resolved.draft, &table, &dataset, context.progress)?,
-                    table,
-                    resolved,
-                    report,
-                ))
-            },
-        )
-    })?;
-    report.rejected_rows = set_aside.save(context).await?;
-    let added = vec![block_in_place(|| file.publish())?];
-    let change = TableChange { table, is_new: existing.is_none(), added, removal: Removal::Nothing, load: None };
-    let committed = context.tables.commit(&change, context.activity, |current| resolved.take_changes(current)).await;
-    // After a database error the commit may have landed all the same, so the file stays.
-    if matches!(committed, Err(Error::Conflict(_))) {
-        context.tables.delete(&change.added)?;
+    let mut opener =
+        block_in_place(|| Opener::new(context.formats, Some(&state), &set_aside.watch(input)))?.expecting(known_fields);
+    let (mut ids, mut skipped_files) = (Vec::new(), 0);
+    if let (Target::Append { again: false, .. }, Some(table)) = (target, existing) {
+        (ids, skipped_files) = block_in_place(|| opener.skip_files(|id| table.loads.iter().any(|load| load.id == id)))?;
+        if ids.is_empty() {
+            return Ok(Report { skipped_files, ..Report::default() });
+        }
     }
-    report.rows = committed?;
-    Ok(report)
-}
-
-pub(super) fn new_table(name: &str, resolved: &Resolved, storage: Storage) -> Result<Table> {
-    let table = Table::new(name, resolved.layout.clone(), storage)?;
-    Ok(Table { dropped: resolved.dropped.clone(), blank: resolved.blank.clone(), ..table })
-}
-
-pub fn not_stored(table: &Table) -> Error {
-    Error::Invalid(match table.storage {
-        Storage::Audit => format!("nobody can write to {}", table.name),
-        _ => format!("the table {} is attached; change the files in its folder instead", table.name),
-    })
+    let write = |dataset: Dataset| {
+        let (table, resolved) = match existing {
+            Some(table) => (Arc::clone(table), resolve_for_append(&state, &dataset, rules, table)?),
+            None => {
+                let resolved = rules.resolve(&state, &dataset)?;
+                (Arc::new(resolved.new_table(&name, Storage::Stored(Vec::new()))?), resolved)
+            }
+        };
+        let dataset = dataset.under(&table.layout, &resolved.dropped, None)?;
+        let files = context.tables.writer(&resolved.draft, &table)?.protect(&dataset, context.progress, &|_| Ok(()))?;
+        Ok((files, dataset.files.len(), table, resolved))
+    };
+    let (new_files, files, table, resolved) = block_in_place(|| opener.with_dataset(true, write))?;
+    let rejected_rows = set_aside.save(context).await?;
+    let load = Load { table, is_new: existing.is_none(), files: new_files, arrival, ids };
+    let rows = context.tables.load(load, context.activity, |current| resolved.changes_for(current)).await?;
+    Ok(Report { rows, files, decisions: resolved.decisions, rejected_rows, skipped_files })
 }
 
 /// The table's rules hold. Rules that are given again, as a script would, must agree with them.
@@ -94,7 +89,7 @@ fn resolve_for_append(state: &State, dataset: &Dataset, rules: &Rules, table: &T
             None => decision.treatment == if in_table || decision.column.contains('.') { CLEAR } else { DROP },
         };
         if !agrees {
-            refuse!("--append uses the table's rules, and they treat {:?} otherwise", decision.column);
+            refuse!("a load into a table uses the table's rules, and they treat {:?} otherwise", decision.column);
         }
     }
     let is_named = |path: &Vec<String>| {

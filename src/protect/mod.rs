@@ -1,47 +1,47 @@
 //! Bulk work: scanning, protecting, unprotecting and attaching files.
 
 mod attach;
-mod copy;
 mod export;
 mod load;
-mod output;
-mod parts;
 mod rejects;
 mod rules;
 mod rules_file;
 mod scan;
 mod shared_keys;
-mod table_file;
-
-use std::sync::Arc;
 
 pub(crate) use attach::attach;
 use cloakroom_formats::Formats;
 pub(crate) use export::{protect_to_file, unprotect};
 pub(crate) use load::protect_to_table;
-pub use output::{Destination, Output};
-pub use parts::{LoadMode, LoadRequest};
-pub(crate) use parts::{Sealed as SealedLoad, begin as begin_load};
+pub(crate) use rules::Resolved;
 pub use rules::{Decision, Rules};
 pub use scan::{ScanReport, scan};
 
 use crate::audit::Activity;
 use crate::catalog::Catalog;
+use crate::files::{Output, Progress};
 use crate::tables::Tables;
 
 /// Where protected rows go.
 pub enum Target {
     NewTable(String),
-    /// An existing table, under its own rules.
-    Append(String),
+    /// An existing table, under its own rules. A file that it has had already is skipped, unless it is wanted `again`.
+    Append {
+        table: String,
+        again: bool,
+    },
+    /// In place of a table's rows, or as a new table.
+    Replace(String),
+    /// In place of the rows that have the same values in these columns.
+    Merge {
+        table: String,
+        on: Vec<String>,
+    },
     File {
         output: Output,
         encrypt: bool,
     },
 }
-
-/// Is told the bytes read so far, and their total.
-pub type Progress = Arc<dyn Fn(u64, u64) + Send + Sync>;
 
 /// What a bulk command did.
 #[derive(Default)]
@@ -50,6 +50,8 @@ pub struct Report {
     pub files: usize,
     pub decisions: Vec<Decision>,
     pub rejected_rows: usize,
+    /// Files that the table has had already.
+    pub skipped_files: usize,
 }
 
 /// What bulk work needs of the gateway.

@@ -6,12 +6,11 @@ use arrow::array::{ArrayRef, Int64Array, RecordBatch, StringArray};
 use cloakroom_formats::{Part, RejectedRow, Rejects, Sink, WriteSpec, write_file};
 use cloakroom_tokens::Scheme;
 
-use super::output::{Sealing, Written};
-use super::{Context, Destination};
+use super::Context;
 use crate::Result;
 use crate::catalog::{Layout, Protection, State};
 use crate::error::refuse;
-use crate::files::Input;
+use crate::files::{Destination, Input, Sealing, Written};
 
 /// A row's fields could be anything, so its whole text is sealed.
 const ELEMENT: &str = "rejected rows";

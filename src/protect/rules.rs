@@ -10,7 +10,7 @@ use cloakroom_tokens::detect::Sample;
 use cloakroom_tokens::{Leaf, Scheme, leaves};
 
 use super::rules_file;
-use crate::catalog::{Change, Layout, Protection, State};
+use crate::catalog::{Change, Layout, Protection, State, Storage, Table};
 use crate::error::refuse;
 use crate::files::{Dataset, check_blank, examine};
 use crate::names::{CLEAR, DROP, Paths, is_reserved, new_element_name};
@@ -55,7 +55,7 @@ impl Rules {
         self.columns.is_empty() && self.file.is_none()
     }
 
-    pub(super) fn resolve(&self, state: &State, dataset: &Dataset) -> Result<Resolved> {
+    pub(crate) fn resolve(&self, state: &State, dataset: &Dataset) -> Result<Resolved> {
         dataset.require_clear()?;
         let schema = &dataset.layout.schema;
         let paths = Paths::of(schema);
@@ -145,8 +145,16 @@ impl Resolved {
         }
     }
 
-    /// Takes the changes that commit the new elements, if the others are still as the draft has them.
-    pub fn take_changes(&mut self, current: &State) -> Result<Vec<Change>> {
+    pub fn new_table(&self, name: &str, storage: Storage) -> Result<Table> {
+        Ok(Table {
+            dropped: self.dropped.clone(),
+            blank: self.blank.clone(),
+            ..Table::new(name, self.layout.clone(), storage)?
+        })
+    }
+
+    /// The changes that commit the new elements, if the others are still as the draft has them.
+    pub fn changes_for(&self, current: &State) -> Result<Vec<Change>> {
         let is_new = |name: &String| {
             self.changes.iter().any(|change| matches!(change, Change::AddKey { element, .. } if element == name))
         };
@@ -155,7 +163,7 @@ impl Resolved {
                 return Err(Error::Conflict(format!("the element {element}")));
             }
         }
-        Ok(std::mem::take(&mut self.changes))
+        Ok(self.changes.clone())
     }
 
     /// Returns the treatment as it is shown.

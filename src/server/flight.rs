@@ -241,7 +241,13 @@ impl FlightSqlService for Flight {
     async fn do_get_tables(&self, query: CommandGetTables, request: Request<Ticket>) -> Data {
         let (session, mut tables) = (self.session(&request).await?, query.into_builder());
         for (table, schema) in session.tables().await? {
-            tables.append(CATALOG, SCHEMA, &table.name, "TABLE", &widely_known(&schema))?;
+            tables.append(
+                CATALOG,
+                SCHEMA,
+                &table.name,
+                if table.definition.is_some() { "VIEW" } else { "TABLE" },
+                &widely_known(&schema),
+            )?;
         }
         send(Rows::of(tables.build()?))
     }
@@ -250,6 +256,7 @@ impl FlightSqlService for Flight {
         self.session(&request).await?;
         let mut types = query.into_builder();
         types.append("TABLE");
+        types.append("VIEW");
         send(Rows::of(types.build()?))
     }
 

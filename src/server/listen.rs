@@ -79,7 +79,12 @@ pub async fn accept(
         let (shared, tls, router) = (Arc::clone(&shared), tls.clone(), router.clone());
         tasks.spawn(closed.clone().run_until_cancelled_owned(async move {
             // A connection's failure is its client's to notice.
+            let twin = (protocol == Protocol::Flight).then(|| socket2::SockRef::from(&socket).try_clone());
             let _ = serve(&shared, socket, tls, router, peer).await;
+            if let Some(Ok(twin)) = twin {
+                let _ =
+                    timeout(Duration::from_secs(5), async { linger(TcpStream::from_std(twin.into())?).await }).await;
+            }
             drop(place);
         }));
     }
@@ -97,9 +102,7 @@ async fn serve(
     options.set_keepalive(true)?;
     // The kernel ends a connection whose client takes no bytes for this long.
     #[cfg(target_os = "linux")]
-    options.set_tcp_user_timeout(Some(
-        shared.gateway.runner().limits.stall_time.min(Duration::from_secs(86_400)) + GREETING_TIME,
-    ))?;
+    options.set_tcp_user_timeout(Some(shared.gateway.runner().limits.stall_time.min(Duration::from_secs(86_400))))?;
     match (router, tls) {
         (None, tls) => postgres::serve(shared, socket, tls, peer).await,
         (Some(router), Some(tls)) => {
@@ -174,6 +177,11 @@ async fn turn_away(mut socket: TcpStream, protocol: Protocol, has_tls: bool) -> 
         _ => Vec::new(),
     };
     socket.write_all(&answer).await?;
-    socket.shutdown().await?;
+    linger(socket).await
+}
+
+/// Closing a socket that has unread input, such as HTTP/2's window updates, throws away what it has yet to send.
+async fn linger(mut socket: TcpStream) -> io::Result<()> {
+    let _closed_already = socket.shutdown().await;
     tokio::io::copy(&mut socket, &mut tokio::io::sink()).await.map(drop)
 }

@@ -1,14 +1,12 @@
 //! The work on files. Paths reach the whole host, so only the operator may give them.
 
-use std::sync::Arc;
-
 use cloakroom_policies::MayReveal;
 use zeroize::Zeroizing;
 
 use super::Session;
 use crate::audit::Action;
-use crate::files::{Input, Opener};
-use crate::protect::{self, Context, Output, Report, Rules, Target};
+use crate::files::{Input, Opener, Output, no_progress};
+use crate::protect::{self, Context, Report, Rules, Target};
 use crate::{Error, Result};
 
 impl Session {
@@ -23,8 +21,10 @@ impl Session {
         let protect = async |context: Context<'_>, _| {
             let context = Context { rejects, ..context };
             match target {
-                Target::NewTable(name) => protect::protect_to_table(context, input, rules, name, false).await,
-                Target::Append(name) => protect::protect_to_table(context, input, rules, name, true).await,
+                Target::NewTable(table)
+                | Target::Append { table, .. }
+                | Target::Replace(table)
+                | Target::Merge { table, .. } => protect::protect_to_table(context, input, rules, table, target).await,
                 Target::File { output, encrypt } => {
                     protect::protect_to_file(context, input, rules, output, *encrypt).await
                 }
@@ -63,8 +63,7 @@ impl Session {
         let (recording, request) = self.begin(action)?;
         let run = async {
             let proof = request.caller().await?.access.operate().ok_or_else(not_operator)?;
-            let (tables, progress) =
-                (&request.services.tables, &self.progress.clone().unwrap_or_else(|| Arc::new(|_, _| {})));
+            let (tables, progress) = (&request.services.tables, &self.progress.clone().unwrap_or_else(no_progress));
             let context = Context {
                 catalog: &tables.catalog,
                 formats: &tables.formats,

@@ -8,7 +8,7 @@ use crate::audit::Action;
 use crate::catalog::StoredFile;
 use crate::error::refuse;
 use crate::identity::{Identity, Peer};
-use crate::protect::{self, LoadRequest, SealedLoad};
+use crate::sql::{LoadRequest, SealedLoad};
 use crate::{Gateway, Result};
 
 const LOAD: &str = "load";
@@ -25,7 +25,7 @@ impl Session {
     pub(crate) async fn begin_load(&self, wanted: &LoadRequest) -> Result<String> {
         let (recording, request) = self.begin(Action::Load)?;
         let begin = async {
-            let load = protect::begin_load(&request.caller().await?, wanted).await?;
+            let load = SealedLoad::begin(&request.caller().await?, wanted).await?;
             self.sealer().seal(LOAD, &(&self.identity, load), self.expiry())
         };
         recording.finish(begin.await)
@@ -42,20 +42,25 @@ impl OpenLoad {
     pub async fn write_part(&self, schema: SchemaRef, batches: &[RecordBatch]) -> Result<(String, u64)> {
         let (recording, request) = self.session.begin(Action::Load)?;
         let write = async {
-            let file = self.load.write_part(&request.caller().await?, schema, batches).await?;
-            Ok((self.session.sealer().seal(PART, &(&self.load.id, &file), self.session.expiry())?, file.rows))
+            let files = self.load.write_part(&request.caller().await?, schema, batches).await?;
+            Ok((
+                self.session.sealer().seal(PART, &(&self.load.id, &files), self.session.expiry())?,
+                files.iter().map(|file| file.rows).sum(),
+            ))
         };
         recording.finish(write.await)
     }
 
     pub async fn commit(&self, receipts: &[String]) -> Result<u64> {
         let (recording, request) = self.session.begin(Action::Load)?;
-        let open = |receipt: &String| match self.session.sealer().open::<(String, StoredFile)>(PART, receipt) {
-            Ok((load, file)) if load == self.load.id => Ok(file),
+        let open = |receipt: &String| match self.session.sealer().open::<(String, Vec<StoredFile>)>(PART, receipt) {
+            Ok((load, files)) if load == self.load.id => Ok(files),
             _ => refuse!("a part is not one of this load's"),
         };
         let commit = async {
-            self.load.commit(&request.caller().await?, receipts.iter().map(open).collect::<Result<_>>()?).await
+            self.load
+                .commit(&request.caller().await?, receipts.iter().map(open).collect::<Result<Vec<_>>>()?.concat())
+                .await
         };
         recording.finish(commit.await)
     }

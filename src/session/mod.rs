@@ -13,8 +13,8 @@ pub use statements::Plan;
 use tokio_util::sync::CancellationToken;
 
 use crate::audit::{Action, Record, Recording};
+use crate::files::Progress;
 use crate::identity::{Identity, Sealer};
-use crate::protect::Progress;
 use crate::sql::Request;
 use crate::{Gateway, Result};
 
@@ -74,7 +74,7 @@ impl Session {
     }
 
     fn sealer(&self) -> &Sealer {
-        &self.gateway.0.logins.sealer
+        self.gateway.0.logins.sealer()
     }
 
     fn expiry(&self) -> i64 {

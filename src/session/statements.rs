@@ -131,7 +131,7 @@ impl Session {
     pub(crate) async fn tables(&self) -> Result<Vec<(Arc<Table>, Schema)>> {
         let (recording, request) = self.begin(Action::Statement)?;
         request.activity.note(|record| record.statement = Some("SHOW TABLES".into()));
-        recording.finish(async { sql::visible_tables(&*request.caller().await?) }.await)
+        recording.finish(async { sql::visible_tables(&request.caller().await?) }.await)
     }
 
     async fn begin_statement(&self, statement: &Statement) -> Result<(Recording, Request)> {

@@ -4,17 +4,14 @@
 //! then run on hidden rows. Here the row filter runs inside the leaf, where no rule can reach. A user's
 //! filters come in only to skip splits, and are never run on rows.
 
-use std::collections::BTreeSet;
 use std::fmt;
 use std::num::NonZeroU32;
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, RecordBatch, RecordBatchOptions};
-use arrow::compute::{filter_record_batch, not, nullif};
 use arrow::datatypes::{Field, Schema, SchemaRef};
 use async_trait::async_trait;
-use cloakroom_formats::{Selection, Split};
-use cloakroom_tokens::{ColumnPlan, shift_offsets};
+use cloakroom_formats::Split;
+use cloakroom_tokens::ColumnPlan;
 use datafusion::catalog::{Session, TableProvider};
 use datafusion::common::stats::Precision;
 use datafusion::common::tree_node::TreeNodeRecursion;
@@ -28,28 +25,37 @@ use datafusion::physical_plan::{DisplayAs, DisplayFormatType, ExecutionPlan, Par
 use futures::{FutureExt, StreamExt};
 
 use super::guard::Marks;
+use super::reader::Reader;
 use super::row_filter::RowFilter;
+use super::row_rules::SystemColumn;
 use super::{Caller, Part, pruning};
 use crate::catalog::Table;
-use crate::files::Dataset;
-use crate::{Error, Fault, Result};
+use crate::{Error, Fault};
 
 /// One column that leaves the barrier.
 pub struct Output {
     pub field: Field,
-    /// The table's column that it comes from.
-    pub column: usize,
     pub supply: Supply,
     pub marks: Marks,
     /// Whether the caller is shown its values, clear or masked.
     pub is_revealed: bool,
+    pub is_forbidden: bool,
 }
 
 pub enum Supply {
-    /// The column as stored. It is NULL on the rows that fail any of `limits`.
-    Stored { limits: Vec<RowFilter> },
+    /// One of the table's columns, as stored. It is NULL on the rows that fail any of `limits`.
+    Stored {
+        column: usize,
+        limits: Vec<RowFilter>,
+    },
     /// The days by which a `shift` mask moves each row, where the column tells whose row it is.
-    ShiftOffsets { days: NonZeroU32 },
+    ShiftOffsets {
+        column: usize,
+        days: NonZeroU32,
+    },
+    System(SystemColumn),
+    /// The row's file and its number there, which no user may see.
+    RowId,
 }
 
 #[derive(Clone)]
@@ -60,30 +66,49 @@ pub struct Barrier {
 }
 
 /// What the barrier lets through.
-struct Policy {
-    table: Arc<Table>,
-    caller: Arc<Caller>,
-    plan: ColumnPlan,
-    rows: Option<RowFilter>,
-    outputs: Vec<Output>,
+pub struct Policy {
+    pub table: Arc<Table>,
+    pub caller: Arc<Caller>,
+    pub plan: ColumnPlan,
+    /// A row passes all of these,
+    pub filters: Vec<RowFilter>,
+    /// and each of these holds one of the roles in its `_acl`.
+    pub acl_holders: Vec<Arc<Caller>>,
+    pub hides_rows: bool,
+    pub outputs: Vec<Output>,
+}
+
+impl Output {
+    pub fn extra(field: Field, supply: Supply) -> Self {
+        Self { field, supply, marks: Marks::new(), is_revealed: false, is_forbidden: false }
+    }
+
+    /// The table's column that it needs.
+    pub fn column(&self) -> Option<usize> {
+        if let Supply::Stored { column, .. } | Supply::ShiftOffsets { column, .. } = self.supply {
+            Some(column)
+        } else {
+            None
+        }
+    }
 }
 
 impl Barrier {
-    pub fn new(
-        table: &Arc<Table>,
-        plan: ColumnPlan,
-        rows: Option<RowFilter>,
-        outputs: Vec<Output>,
-        caller: &Arc<Caller>,
-        part: Option<&Part>,
-    ) -> Self {
-        let schema = Arc::new(Schema::new(outputs.iter().map(|output| output.field.clone()).collect::<Vec<_>>()));
-        let policy = Policy { table: Arc::clone(table), caller: Arc::clone(caller), plan, rows, outputs };
+    pub fn new(policy: Policy, part: Option<&Part>) -> Self {
+        let schema =
+            Arc::new(Schema::new(policy.outputs.iter().map(|output| output.field.clone()).collect::<Vec<_>>()));
         Self { policy: Arc::new(policy), schema, part: part.cloned() }
     }
 
     pub fn outputs(&self) -> &[Output] {
         &self.policy.outputs
+    }
+
+    pub fn forbids(&self, projection: Option<&Vec<usize>>) -> bool {
+        self.outputs()
+            .iter()
+            .enumerate()
+            .any(|(at, output)| output.is_forbidden && projection.is_none_or(|picked| picked.contains(&at)))
     }
 }
 
@@ -112,40 +137,45 @@ impl TableProvider for Barrier {
         filters: &[Expr],
         _: Option<usize>,
     ) -> common::Result<Arc<dyn ExecutionPlan>> {
-        let Policy { table, caller, rows, outputs, .. } = &*self.policy;
+        let Policy { table, caller, hides_rows, outputs, .. } = &*self.policy;
+        if self.forbids(projection) {
+            return Err(Error::Denied(format!("a view needs a column that {} may not select", caller.name)).into());
+        }
         let opened = tokio::task::block_in_place(|| caller.services().tables.open(table, &caller.state));
         let opened = opened.map_err(|error| self.policy.explain(error))?;
         let mut splits = pruning::splits_to_read(&opened.dataset, outputs, filters, session);
         self.part.iter().try_for_each(|part| part.keep_own(&mut splits, &opened, table))?;
-        let dataset = opened.dataset;
-        let shown_splits = rows.is_none().then(|| (splits.len(), dataset.splits().count()));
+        let shown_splits = (!hides_rows).then(|| (splits.len(), opened.dataset.splits().count()));
         let picked = projection.cloned().unwrap_or_else(|| (0..outputs.len()).collect());
         self.policy.note_reading(&picked);
         let schema = Arc::new(self.schema.project(&picked)?);
-        // Under a row filter, neither the count of rows nor that of splits may show.
-        let count = splits.iter().map(|(_, split)| split.rows).sum::<Option<u64>>().filter(|_| rows.is_none());
+        // Where rows may be hidden, neither the count of rows nor that of splits may show.
+        let count = splits.iter().map(|(_, split)| split.rows).sum::<Option<u64>>().filter(|_| !hides_rows);
         let threads = session.config().target_partitions();
         let partitions =
-            Partitioning::UnknownPartitioning(if rows.is_some() { threads } else { threads.min(splits.len()).max(1) });
+            Partitioning::UnknownPartitioning(if *hides_rows { threads } else { threads.min(splits.len()).max(1) });
         let properties = PlanProperties::new(
             EquivalenceProperties::new(Arc::clone(&schema)),
             partitions,
             EmissionType::Incremental,
             Boundedness::Bounded,
         );
-        let reader = Arc::new(Reader::new(Arc::clone(&self.policy), dataset, picked, schema)?);
+        let reader = Arc::new(Reader::new(Arc::clone(&self.policy), opened, picked, schema)?);
         Ok(Arc::new(BarrierExec { reader, splits, count, shown_splits, properties: Arc::new(properties) }))
     }
 }
 
 impl Policy {
     fn note_reading(&self, picked: &[usize]) {
-        let outputs =
-            picked.iter().map(|&at| &self.outputs[at]).filter(|output| matches!(output.supply, Supply::Stored { .. }));
         self.caller.request.activity.note(|record| {
             record.tables.insert(self.table.name.clone());
-            for output in outputs {
-                let name = format!("{}.{}", self.table.name, self.table.layout.schema.field(output.column).name());
+            for output in picked.iter().map(|&at| &self.outputs[at]) {
+                let name = match output.supply {
+                    Supply::Stored { column, .. } => self.table.layout.schema.field(column).name(),
+                    Supply::System(column) => column.name(),
+                    Supply::ShiftOffsets { .. } | Supply::RowId => continue,
+                };
+                let name = format!("{}.{name}", self.table.name);
                 record.revealed.extend(output.is_revealed.then(|| name.clone()));
                 record.columns.insert(name);
             }
@@ -153,7 +183,7 @@ impl Policy {
     }
 
     /// Paths, line numbers and the names of hidden columns are for the operator alone.
-    fn explain(&self, error: Error) -> Error {
+    pub fn explain(&self, error: Error) -> Error {
         self.caller.services().tables.forget(&self.table);
         match error {
             Error::Denied(_) => error,
@@ -164,92 +194,6 @@ impl Policy {
                 self.table.name
             )),
         }
-    }
-}
-
-/// Reads splits, and gives the picked outputs of the rows that pass.
-struct Reader {
-    policy: Arc<Policy>,
-    dataset: Arc<Dataset>,
-    picked: Vec<usize>,
-    selection: Selection,
-    schema: SchemaRef,
-}
-
-impl Reader {
-    fn new(policy: Arc<Policy>, dataset: Arc<Dataset>, picked: Vec<usize>, schema: SchemaRef) -> Result<Self> {
-        let outputs = || picked.iter().map(|&at| &policy.outputs[at]);
-        let limits =
-            outputs().flat_map(|output| if let Supply::Stored { limits } = &output.supply { &limits[..] } else { &[] });
-        let filtered: BTreeSet<usize> =
-            policy.rows.iter().chain(limits).flat_map(|filter| &filter.columns).copied().collect();
-        let columns = Vec::from_iter(
-            outputs().map(|output| output.column).chain(filtered.iter().copied()).collect::<BTreeSet<_>>(),
-        );
-        let mut fields = dataset.schema().project(&columns)?.fields().to_vec();
-        // Columns that only pass through are read straight into the type that the engine wants.
-        for output in outputs().filter(|output| {
-            matches!(output.supply, Supply::Stored { .. })
-                && output.marks.is_empty()
-                && !filtered.contains(&output.column)
-        }) {
-            let field = &mut fields[columns.partition_point(|&column| column < output.column)];
-            *field = Arc::new(field.as_ref().clone().with_data_type(output.field.data_type().clone()));
-        }
-        let selection = Selection { columns, schema: Arc::new(Schema::new(fields)) };
-        Ok(Self { policy, dataset, picked, selection, schema })
-    }
-
-    fn read(self: Arc<Self>, (file, split): (usize, Split)) -> Box<dyn Iterator<Item = Result<RecordBatch>> + Send> {
-        match self.dataset.read(file, &split, &self.selection) {
-            Ok(batches) => Box::new(batches.map(move |batch| {
-                batch.and_then(|batch| self.admit(batch)).map_err(|error| self.policy.explain(error))
-            })),
-            Err(error) => Box::new(std::iter::once(Err(self.policy.explain(error)))),
-        }
-    }
-
-    fn admit(&self, mut batch: RecordBatch) -> Result<RecordBatch> {
-        if let Some(filter) = &self.policy.rows {
-            batch = filter_record_batch(&batch, &filter.passes(&self.clear(&batch, &filter.columns)?)?)?;
-        }
-        let columns =
-            self.picked.iter().map(|&at| self.output(&batch, &self.policy.outputs[at])).collect::<Result<_>>()?;
-        let rows = RecordBatchOptions::new().with_row_count(Some(batch.num_rows()));
-        Ok(RecordBatch::try_new_with_options(Arc::clone(&self.schema), columns, &rows)?)
-    }
-
-    fn output(&self, batch: &RecordBatch, output: &Output) -> Result<ArrayRef> {
-        match &output.supply {
-            Supply::Stored { limits } => {
-                let mut stored = self.project(batch, &[output.column])?;
-                if !self.dataset.is_protected && !output.marks.is_empty() {
-                    stored = self.policy.plan.protect(&stored)?;
-                }
-                let limit = |column: ArrayRef, limit: &RowFilter| {
-                    Ok::<_, Error>(nullif(&column, &not(&limit.passes(&self.clear(batch, &limit.columns)?)?)?)?)
-                };
-                Ok(arrow::compute::cast(
-                    &limits.iter().try_fold(Arc::clone(stored.column(0)), limit)?,
-                    output.field.data_type(),
-                )?)
-            }
-            Supply::ShiftOffsets { days } => {
-                let key = self.policy.caller.state.shift_key()?;
-                Ok(Arc::new(shift_offsets(key, *days, self.clear(batch, &[output.column])?.column(0))?))
-            }
-        }
-    }
-
-    /// Clear values for the policy's own use. They do not leave the barrier.
-    fn clear(&self, batch: &RecordBatch, columns: &[usize]) -> Result<RecordBatch> {
-        let stored = self.project(batch, columns)?;
-        Ok(if self.dataset.is_protected { self.policy.plan.reveal(&stored)? } else { stored })
-    }
-
-    fn project(&self, batch: &RecordBatch, columns: &[usize]) -> Result<RecordBatch> {
-        let place = |column: &usize| self.selection.columns.partition_point(|read| read < column);
-        Ok(batch.project(&columns.iter().map(place).collect::<Vec<_>>())?)
     }
 }
 

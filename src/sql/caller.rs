@@ -9,7 +9,7 @@ use tokio_util::sync::CancellationToken;
 use super::Runner;
 use crate::audit::Activity;
 use crate::catalog::{AUDIT_TABLE, State, Table};
-use crate::identity::{Identity, Quotas};
+use crate::identity::{Credential, Identity, Quotas};
 use crate::tables::Tables;
 use crate::{Error, Result};
 
@@ -83,6 +83,51 @@ impl Caller {
         table
             .and_then(|table| Some((Arc::clone(table), self.access.table(&table.facts())?)))
             .ok_or_else(|| self.no_table(name))
+    }
+
+    /// A table on which the caller has a privilege besides SELECT. The refusal is the same if there is no such table.
+    pub fn table_for(&self, privilege: Privilege, name: &str) -> Result<Arc<Table>> {
+        let is_implied = matches!(privilege, Privilege::Alter | Privilege::Drop)
+            && (self.access.is_administrator() || self.owns(name));
+        match self.state.tables.get(name).filter(|_| self.access.may(privilege, name, is_implied)) {
+            Some(table) => Ok(Arc::clone(table)),
+            None if self.access.operate().is_some() => Err(self.no_table(name)),
+            None => Err(Error::Denied(format!(
+                "there is no table {name:?} on which {} has {}",
+                self.name,
+                format!("{privilege:?}").to_uppercase()
+            ))),
+        }
+    }
+
+    /// What decides, besides the grants, which of a table's rows the caller sees.
+    pub fn row_context(&self, table: &Table) -> impl std::fmt::Debug {
+        let held = (!table.primary_key.is_empty()).then(|| self.state.policy.held_by(&self.name));
+        (held, self.state.policy.principal(&self.name).map(|user| &user.attributes))
+    }
+
+    /// Losing CREATE takes the owner's powers with it.
+    pub fn owns(&self, table: &str) -> bool {
+        self.state.tables.get(table).is_some_and(|table| table.owner.as_ref() == Some(&self.name))
+            && self.access.may_create(table)
+    }
+
+    /// The same request and moment, with another user's rights, or the operator's. What it gives must not be shown.
+    pub fn acting_for(&self, user: Option<&str>) -> Result<Arc<Self>> {
+        let identity = user.map_or(Identity::Operator, |name| Identity::User {
+            name: name.to_owned(),
+            credential: Credential::Vouched,
+        });
+        Request { identity, ..self.request.clone() }.caller_in(&self.state)
+    }
+
+    /// For messages, which must not name a view that the caller does not know of.
+    pub fn name_of_view(&self, view: &Table) -> String {
+        if self.access.is_administrator() || self.lists(view) {
+            format!("the view {}", view.name)
+        } else {
+            "a view".into()
+        }
     }
 
     /// Whether a list of tables shows this one. The audit log is listed only to those who were granted it.

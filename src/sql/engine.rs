@@ -32,7 +32,7 @@ pub fn session(own_functions: Vec<Arc<ScalarUDF>>, runner: &Runner, now: DateTim
     config.options_mut().sql_parser.enable_ident_normalization = false;
     // A sort sets this aside for each thread, which a small pool does not have.
     let set_aside = &mut config.options_mut().execution.sort_spill_reservation_bytes;
-    *set_aside = (runner.limits.memory_bytes as usize / 64).min(1 << 20);
+    *set_aside = (runner.limits.memory_bytes as usize / 64).min(10 << 20);
     let mut planners = Defaults::default_expr_planners();
     planners.push(Arc::new(bounds::Concatenation::default()));
     let mut session = SessionStateBuilder::new()

@@ -41,7 +41,14 @@ pub fn while_planning(error: &DataFusionError, statement: &[TokenWithSpan]) -> E
                 ..4 => message.replace(&format!("'{literal}'"), "'…'").replace(&format!("(\"{literal}\")"), "(\"…\")"),
                 _ => message.replace(*literal, "…"),
             };
-            Error::Sql(literals.iter().fold(root.message().into_owned(), hide))
+            // Among functions that are equally far from a name, the engine suggests one at random.
+            let message = root.message();
+            let message = if message.starts_with("Invalid function") {
+                message.lines().next().unwrap_or_default()
+            } else {
+                &message
+            };
+            Error::Sql(literals.iter().fold(message.to_owned(), hide))
         }
     })
 }

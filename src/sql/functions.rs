@@ -68,7 +68,25 @@ impl Function {
     }
 }
 
-/// `current_user` and `user_attr`, which row filters may use too.
+pub const LIKE_PATTERN: &str = "like_pattern";
+
+/// A LIKE pattern with another escape character, as one with the backslash, which is the only one that the engine takes.
+fn with_backslashes(pattern: &str, escape: &str) -> String {
+    let (mut written, mut is_escaped) = (String::new(), false);
+    for letter in pattern.chars() {
+        let escapes = !is_escaped && escape.starts_with(letter);
+        written.extend(
+            (!escapes && (is_escaped || letter == '\\'))
+                .then_some('\\')
+                .into_iter()
+                .chain((!escapes).then_some(letter)),
+        );
+        is_escaped = escapes;
+    }
+    written
+}
+
+/// The functions that need no privilege, which row filters and catalog queries may use too.
 pub fn identity(caller: &Arc<Caller>) -> Vec<Arc<ScalarUDF>> {
     let (name, caller) = (caller.name.clone(), Arc::clone(caller));
     let current_user =
@@ -78,7 +96,15 @@ pub fn identity(caller: &Arc<Caller>) -> Vec<Arc<ScalarUDF>> {
         Ok(Arc::new(names.as_string::<i32>().iter().map(|name| caller.attribute(name?)).collect::<StringArray>())
             as ArrayRef)
     };
+    let like_pattern = |arguments: &[ArrayRef], _| {
+        let [patterns, escapes] = [0, 1].map(|at| cast(&arguments[at], &DataType::Utf8));
+        let (patterns, escapes) = (patterns?, escapes?);
+        let pairs = patterns.as_string::<i32>().iter().zip(escapes.as_string::<i32>());
+        Ok(Arc::new(pairs.map(|(pattern, escape)| Some(with_backslashes(pattern?, escape?))).collect::<StringArray>())
+            as ArrayRef)
+    };
     vec![
+        Function::pure(LIKE_PATTERN, Role::Ordinary, 2, DataType::Utf8, like_pattern),
         Function::pure("current_user", Role::Ordinary, 0, DataType::Utf8, current_user),
         Function::pure("user_attr", Role::Ordinary, 1, DataType::Utf8, user_attr),
     ]

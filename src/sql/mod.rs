@@ -12,22 +12,31 @@ mod engine;
 mod errors;
 mod functions;
 mod guard;
+mod lineage;
+mod materialized;
 mod nesting;
+mod parameter_types;
 mod parameters;
 mod parts;
 mod presentation;
 mod pruning;
 mod query;
+mod reader;
 mod redact;
 mod row_filter;
+mod row_rules;
 mod runner;
 mod script;
+mod source;
 mod spelling;
 mod spill;
 mod statement;
 mod system;
 mod unsound;
 mod view;
+mod view_barrier;
+mod words;
+mod write;
 
 use std::sync::Arc;
 
@@ -37,17 +46,21 @@ pub use caller::{Caller, Converter, Direction, Request, Services};
 pub use engine::{CATALOG, SCHEMA};
 use futures::StreamExt;
 use futures::stream::BoxStream;
+pub use parameter_types::parameter_types;
 pub use parameters::Parameter;
-pub use parts::Part;
+pub use parts::{Part, divide};
 pub use presentation::{ELEMENT_KEY, SHOWN_AS_KEY, token_as_text};
 pub use query::QueryOptions;
+pub use redact::note_statement;
 pub use runner::{Limits, Runner};
-pub use script::Script;
+pub use script::{Script, quoted_name};
 use statement::Kind;
 pub use statement::Statement;
 pub use system::{POSTGRES_VERSION, postgres_type, visible_tables};
+pub use write::{LoadMode, LoadRequest, SealedLoad};
 
-use crate::{Error, Result};
+use crate::Result;
+use crate::tables::retrying;
 
 pub enum Outcome {
     Rows(Rows),
@@ -81,18 +94,16 @@ impl From<String> for Outcome {
 
 pub async fn execute(statement: &Statement, request: &Request, options: &QueryOptions) -> Result<Outcome> {
     match &statement.kind {
-        Kind::Query(query) => {
-            // A writer may delete a snapshot's files in the moment before the reader has said that it needs them.
-            for _ in 0..3 {
-                match query::run(query, request.caller().await?, options).await {
-                    Err(Error::Conflict(_)) if options.part.is_none() => {}
-                    rows => return rows.map(Outcome::Rows),
-                }
-            }
-            Err(Error::Conflict("a table".into()))
+        Kind::Query(query) if options.part.is_some() => {
+            query::run(query, request.caller().await?, options).await.map(Outcome::Rows)
         }
-        Kind::Show(show) => admin::show(show, &*request.caller().await?).map(Outcome::Rows),
+        // A writer may delete a snapshot's files in the moment before the reader has said that it needs them.
+        Kind::Query(query) => {
+            retrying(|| async { query::run(query, request.caller().await?, options).await }).await.map(Outcome::Rows)
+        }
+        Kind::Show(show) => admin::show(show, &request.caller().await?).map(Outcome::Rows),
         Kind::Change(change) => admin::change(change, request).await,
+        Kind::Write(write) => write::execute(write, request).await.map(Outcome::Done),
     }
 }
 
@@ -102,9 +113,6 @@ pub async fn describe(statement: &Statement, caller: Arc<Caller>, options: &Quer
         Kind::Query(query) => query::describe(query, caller, options).await.map(Some),
         Kind::Show(show) => Ok(Some(admin::show(show, &caller)?.schema)),
         Kind::Change(change) => admin::describe(change),
+        Kind::Write(_) => Ok(None),
     }
 }
-
-pub use parts::divide;
-pub use query::parameter_types;
-pub use redact::note_statement;

@@ -14,6 +14,8 @@ use crate::error::refuse;
 use crate::{Error, Result};
 
 const DEEPEST: usize = 32;
+/// The engine's SQL has no name for this type.
+const IN_UTC: &str = "Timestamp(Microsecond, Some(\"+00:00\"))";
 
 /// It has no `Debug`, since it may be a password or a clear value.
 #[derive(Clone, Serialize, Deserialize)]
@@ -101,6 +103,17 @@ impl Parameter {
                     _ => refuse!("a parameter is not a number, where its type says so"),
                 }
             }
+            Self::Typed(text, name) if name == IN_UTC => {
+                let value = text.clone().map_or(word("NULL"), Token::SingleQuotedString);
+                vec![
+                    Token::make_word("arrow_cast", None),
+                    Token::LParen,
+                    value,
+                    Token::Comma,
+                    Token::SingleQuotedString(IN_UTC.into()),
+                    Token::RParen,
+                ]
+            }
             Self::Typed(text, name) => {
                 let value = text.clone().map_or(word("NULL"), Token::SingleQuotedString);
                 let name = tokenize(name)?.into_iter().map(|token| token.token);
@@ -123,7 +136,7 @@ impl Parameter {
             Some(b'[') if depth == DEEPEST => refuse!("a parameter is nested over {DEEPEST} deep"),
             Some(b'[') => {
                 let items: Vec<&RawValue> = serde_json::from_str(text)?;
-                if items.len() > super::statement::LONGEST_STATEMENT {
+                if items.len() > super::nesting::LONGEST_STATEMENT {
                     return Err(crate::Fault::TooLarge.error("a parameter has over 200,000 items"));
                 }
                 Self::List(items.into_iter().map(|item| Self::from_json_at(item, depth + 1)).collect::<Result<_>>()?)
@@ -150,11 +163,12 @@ fn sql_type(data_type: &DataType) -> Option<String> {
         }
         DataType::Date32 | DataType::Date64 => "DATE".into(),
         DataType::Time32(_) | DataType::Time64(_) => "TIME".into(),
+        DataType::Timestamp(_, Some(_)) => IN_UTC.into(),
         // Nanoseconds end in 2262.
         DataType::Timestamp(unit, _) => format!("TIMESTAMP({})", if *unit == TimeUnit::Nanosecond { 9 } else { 6 }),
         DataType::Interval(_) => "INTERVAL".into(),
         DataType::Binary | DataType::LargeBinary | DataType::BinaryView => "BYTEA".into(),
-        DataType::List(item) => sql_type(item.data_type())? + "[]",
+        DataType::List(item) => sql_type(item.data_type()).filter(|name| name != IN_UTC)? + "[]",
         other if other.is_integer() => "BIGINT".into(),
         other if is_text(other) => "VARCHAR".into(),
         _ => return None,

@@ -10,6 +10,7 @@ use datafusion::logical_expr::{Expr, LogicalPlan};
 use serde::{Deserialize, Serialize};
 
 use super::query::{Planned, QueryOptions, Resolved};
+use super::source::Source;
 use super::statement::Kind;
 use super::view::TableView;
 use super::{Caller, Statement};
@@ -50,16 +51,18 @@ pub async fn divide(
     let _holds = resolved.hold().await?;
     let affordable = ALL_TICKETS_BYTES / (statement.text().len() + 512);
     let plan = async move {
-        let planned = resolved.plan().await?;
+        let planned = resolved.plan()?;
         let mut parts = Vec::new();
-        if let ([view], true) = (&resolved.views[..], is_plain(&planned) && affordable >= USUAL_PARTS) {
+        if let ([(_, Source::Table(view))], true) =
+            (&resolved.sources[..], is_plain(&planned) && affordable >= USUAL_PARTS)
+        {
             // A failure is left to the one ticket, whose error is fit for the user.
             let opened = tokio::task::block_in_place(|| {
                 resolved.caller.services().tables.open(&view.table, &resolved.caller.state)
             });
             parts.extend(opened.iter().flat_map(|opened| Part::all(view, opened, affordable, resolved.caller.now)));
         }
-        Ok((resolved.schema(planned)?, parts, resolved.views.first().map(|view| Arc::clone(&view.table))))
+        Ok((resolved.schema(&planned)?, parts, resolved.sources.first().map(|(_, source)| Arc::clone(source.table()))))
     };
     let (schema, parts, table) = caller.services().runner.finish(plan).await?;
     if let Some(table) = table.filter(|_| !parts.is_empty()) {

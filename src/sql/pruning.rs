@@ -80,7 +80,7 @@ struct FileStats<'a> {
 impl FileStats<'_> {
     fn stats(&self, column: &Column) -> Option<(&Output, ColumnStats)> {
         let output = self.outputs.iter().find(|output| *output.field.name() == column.name)?;
-        Some((output, self.file.column_stats(output.column)?))
+        Some((output, self.file.column_stats(output.column()?)?))
     }
 }
 

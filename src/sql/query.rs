@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::ops::ControlFlow;
 use std::sync::Arc;
 
-use arrow::datatypes::{DataType, Schema, SchemaRef};
+use arrow::datatypes::{Schema, SchemaRef};
 use cloakroom_policies::Privilege;
 use datafusion::common::{self, DataFusionError, TableReference};
 use datafusion::execution::SessionState;
@@ -12,14 +12,15 @@ use datafusion::logical_expr::{LogicalPlan, LogicalPlanBuilder};
 use datafusion::physical_plan::execute_stream;
 use datafusion::sql::parser;
 use datafusion::sql::sqlparser::ast::{self, Visit};
-use futures::StreamExt;
+use futures::{FutureExt, StreamExt};
 
 use super::guard::{self, Guarded};
 use super::presentation::Presentation;
+use super::source::{Source, Way};
 use super::spelling::Spellings;
-use super::statement::{Kind, Query, parse_query};
+use super::statement::{Query, parse_query};
 use super::view::TableView;
-use super::{Caller, Part, Rows, Script, engine, errors, functions, system, unsound};
+use super::{Caller, Part, Rows, engine, errors, functions, row_rules, system, unsound};
 use crate::tables::Hold;
 use crate::{Error, Result};
 
@@ -33,8 +34,9 @@ pub struct QueryOptions {
 /// A query whose names are settled for one caller.
 pub(super) struct Resolved {
     pub caller: Arc<Caller>,
-    /// The engine's catalog holds only these, so any other table does not exist for it.
-    pub views: Vec<TableView>,
+    /// By the name that the query uses. The engine's catalog holds only these, so no other table exists for it.
+    pub sources: Vec<(String, Source)>,
+    pub way: Way,
     query: Query,
     options: QueryOptions,
     spellings: Spellings,
@@ -49,7 +51,7 @@ pub(super) struct Planned {
 pub async fn run(query: &Query, caller: Arc<Caller>, options: &QueryOptions) -> Result<Rows> {
     let resolved = Resolved::new(query, Arc::clone(&caller), options)?;
     let holds = resolved.hold().await?;
-    let rows = caller.services().runner.stream(resolved.start(holds)).await?;
+    let rows = caller.services().runner.stream(async move { resolved.start(resolved.plan()?, holds).await }).await?;
     // The first batch is being computed meanwhile.
     let mut reveals = false;
     caller.request.activity.note(|record| reveals = !record.revealed.is_empty() || record.detokenized.is_some());
@@ -61,24 +63,7 @@ pub async fn run(query: &Query, caller: Arc<Caller>, options: &QueryOptions) -> 
 
 pub async fn describe(query: &Query, caller: Arc<Caller>, options: &QueryOptions) -> Result<SchemaRef> {
     let resolved = Resolved::new(query, Arc::clone(&caller), options)?;
-    caller.services().runner.finish(async move { resolved.schema(resolved.plan().await?) }).await
-}
-
-/// The type that each placeholder is compared with or cast to, where that can be told.
-pub async fn parameter_types(script: &Script, caller: Arc<Caller>) -> Vec<Option<DataType>> {
-    let infer = async {
-        let Some(Kind::Query(query)) = script.unbound()?.pop().map(|statement| statement.kind) else {
-            return Ok(Default::default());
-        };
-        let resolved = Resolved::new(&query, Arc::clone(&caller), &QueryOptions::default())?;
-        let types = async move {
-            resolved.unguarded().await?.1.get_parameter_types().map_err(|error| resolved.explain(&error))
-        };
-        caller.services().runner.finish(types).await
-    };
-    // Any error comes again when the statement is bound.
-    let mut types = infer.await.unwrap_or_default();
-    (1..=script.parameters()).map(|number| types.remove(&format!("${number}")).flatten()).collect()
+    caller.services().runner.finish(async move { resolved.schema(&resolved.plan()?) }).await
 }
 
 /// The last parts of the names that a statement uses as tables, in small letters.
@@ -93,24 +78,46 @@ pub(super) fn relations(tree: &impl Visit) -> BTreeSet<String> {
 
 impl Resolved {
     pub fn new(query: &Query, caller: Arc<Caller>, options: &QueryOptions) -> Result<Self> {
-        let is_on_catalog = system::is_on_catalog(query, &caller);
-        let visible = query.relations.iter().filter(|name| !is_on_catalog && caller.table(name).is_ok());
-        let mut views = visible.map(|name| TableView::new(&caller, name)).collect::<Result<Vec<_>>>()?;
-        if let Some((part, view)) = options.part.as_ref().zip(views.first_mut()) {
-            part.rewind(view)?;
+        Self::on_way(query, caller, options, Way::default())
+    }
+
+    pub fn on_way(query: &Query, caller: Arc<Caller>, options: &QueryOptions, way: Way) -> Result<Self> {
+        let (is_on_catalog, mut sources) = (system::is_on_catalog(query, &caller), Vec::new());
+        for name in query.relations.iter().filter(|_| !is_on_catalog) {
+            let target = query.target.as_ref().filter(|target| target.relation == *name);
+            if target.is_none() && way.owners.last().unwrap_or(&caller).table(name).is_err() {
+                continue;
+            }
+            let mut source = Source::new(&caller, &way, target.map_or(name, |target| &target.table))?;
+            if let Source::Table(view) = &mut source {
+                view.has_system_columns = query.names_system_column
+                    && way.owners.is_empty()
+                    && caller.access.is_administrator()
+                    && !view.table.primary_key.is_empty();
+                view.row_column = target.map(|target| target.row_column.clone());
+                options.part.iter().try_for_each(|part| part.rewind(view))?;
+            }
+            sources.push((name.clone(), source));
         }
-        let schemas: Vec<Schema> = views.iter().map(TableView::stored_schema).collect();
+        let schemas: Vec<Schema> = sources.iter().map(|(_, source)| source.names()).collect();
         let spellings = Spellings::new(schemas.iter(), if is_on_catalog { &[] } else { &query.tokens });
-        Ok(Self { caller, views, query: query.clone(), options: options.clone(), spellings, is_on_catalog })
+        Ok(Self { caller, sources, way, query: query.clone(), options: options.clone(), spellings, is_on_catalog })
+    }
+
+    /// With those below its views.
+    pub fn tables(&self) -> Vec<&TableView> {
+        self.sources.iter().flat_map(|(_, source)| source.tables()).collect()
     }
 
     pub async fn hold(&self) -> Result<Vec<Hold>> {
-        futures::future::try_join_all(self.views.iter().map(|view| self.caller.services().tables.hold(&view.table)))
-            .await
+        futures::future::try_join_all(
+            self.tables().into_iter().map(|view| self.caller.services().tables.hold(&view.table)),
+        )
+        .await
     }
 
-    pub async fn plan(&self) -> Result<Planned> {
-        let (session, plan) = self.unguarded().await?;
+    pub fn plan(&self) -> Result<Planned> {
+        let (session, plan) = self.unguarded()?;
         let mut guarded = guard::check(plan, &self.caller).map_err(|error| self.explain(&error))?;
         if let Some(explain) = self.query.explain {
             let explained = LogicalPlanBuilder::new(guarded.plan).explain(explain.verbose, explain.analyze);
@@ -124,24 +131,23 @@ impl Resolved {
     }
 
     /// Types are final only once the engine has added its casts.
-    pub fn schema(&self, Planned { session, guarded }: Planned) -> Result<SchemaRef> {
+    pub fn schema(&self, Planned { session, guarded }: &Planned) -> Result<SchemaRef> {
         let plan = session.optimize(&guarded.plan).map_err(|error| self.explain(&error))?;
         Ok(self.presentation(plan.schema().inner(), guarded)?.schema)
     }
 
-    async fn start(self, holds: Vec<Hold>) -> Result<Rows> {
-        let Planned { session, guarded } = self.plan().await?;
+    pub async fn start(&self, Planned { session, guarded }: Planned, holds: Vec<Hold>) -> Result<Rows> {
         for (element, values) in &guarded.lookups {
             self.caller.spend(Privilege::Lookup, element, *values).await?;
         }
         if guarded.detokenizes {
-            self.caller.request.activity.note(|record| record.detokenized = Some(0));
+            self.caller.request.activity.note(|record| _ = record.detokenized.get_or_insert(0));
         }
         let physical = session.create_physical_plan(&guarded.plan).await;
         let stream =
             physical.and_then(|plan| execute_stream(plan, session.task_ctx())).map_err(|error| self.explain(&error))?;
-        let reveals = guarded.detokenizes || self.views.iter().any(TableView::reveals);
-        let presentation = self.presentation(&stream.schema(), guarded)?;
+        let reveals = guarded.detokenizes || self.tables().into_iter().any(TableView::reveals);
+        let presentation = self.presentation(&stream.schema(), &guarded)?;
         let schema = Arc::clone(&presentation.schema);
         let batches = stream.map(move |batch| {
             let _until_the_stream_ends = &holds;
@@ -150,43 +156,63 @@ impl Resolved {
         Ok(Rows { schema, batches: batches.boxed() })
     }
 
-    async fn unguarded(&self) -> Result<(SessionState, LogicalPlan)> {
+    /// Only for finding names and types. It must never be run.
+    pub fn unguarded(&self) -> Result<(SessionState, LogicalPlan)> {
         let Self { caller, spellings, options, .. } = self;
         let mut query = parse_query(spellings.respell(&self.query.tokens))?;
         unsound::mend_or_refuse(&mut query)?;
+        if self.query.names_system_column {
+            let has_them = |name: &str| {
+                self.sources.iter().any(|(own, source)| {
+                    own == name && matches!(source, Source::Table(view) if view.has_system_columns)
+                })
+            };
+            row_rules::exclude_from_stars(&mut query, has_them);
+        }
         let functions = if self.is_on_catalog { system::functions(caller) } else { functions::for_queries(caller) };
         let now = options.part.as_ref().and_then(Part::planned_at).unwrap_or(caller.now);
         let mut session = engine::session(functions, &caller.services().runner, now);
-        if options.part.is_some() {
+        if self.query.has_exact_numbers {
+            session.config_mut().options_mut().sql_parser.parse_float_as_decimal = true;
+        } else if options.part.is_some() {
             // One thread keeps the rows in order, so that a reader can take up a part where it broke off.
             session.config_mut().options_mut().execution.target_partitions = 1;
         }
         let mut tables = if self.is_on_catalog { system::adapt(&mut query, caller)? } else { Vec::new() };
-        let plan = async {
-            for view in &self.views {
-                tables.push((spellings.of(&view.table.name), view.provider(caller, spellings, options.part.as_ref())?));
+        let plan = || {
+            for (name, source) in &self.sources {
+                tables.push((spellings.of(name), source.provider(caller, spellings, options.part.as_ref())?));
             }
             for (name, table) in tables {
                 session.schema_for_ref(TableReference::bare(name.as_str()))?.register_table(name, table)?;
             }
-            plan(&session, query, caller).await
+            // Its catalog is in memory, so the planner never waits.
+            plan(&session, query, self.way.owners.last().unwrap_or(caller))
+                .now_or_never()
+                .unwrap_or_else(|| common::internal_err!("the planner waited"))
         };
-        let plan = plan.await.map_err(|error| self.explain(&error))?;
+        let plan = plan().map_err(|error| self.explain(&error))?;
         Ok((session, plan))
     }
 
-    /// Gives aliases their own spelling back, where a column's name had decided it.
-    fn presentation(&self, schema: &SchemaRef, guarded: Guarded) -> Result<Presentation> {
-        let name = |name: &str| match self.query.aliases.iter().find(|alias| self.spellings.of(alias) == name) {
+    /// Gives an alias its own spelling back, where a column's name had decided it.
+    pub fn result_name(&self, name: &str) -> String {
+        match self.query.aliases.iter().find(|alias| self.spellings.of(alias) == name) {
             Some(alias) => alias.clone(),
             None if self.is_on_catalog => system::column_name(name).to_owned(),
             None => name.to_owned(),
-        };
-        Presentation::new(schema, name, guarded.marks, self.options.tokens_as_text)
+        }
     }
 
-    fn explain(&self, error: &DataFusionError) -> Error {
-        errors::while_planning(error, &self.query.tokens)
+    pub fn explain(&self, error: &DataFusionError) -> Error {
+        match (errors::while_planning(error, &self.query.tokens), &self.query.target) {
+            (Error::Sql(message), Some(target)) => Error::Sql(target.hide_in(&message)),
+            (other, _) => other,
+        }
+    }
+
+    fn presentation(&self, schema: &SchemaRef, guarded: &Guarded) -> Result<Presentation> {
+        Presentation::new(schema, |name| self.result_name(name), guarded.marks.clone(), self.options.tokens_as_text)
     }
 }
 

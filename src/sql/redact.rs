@@ -7,6 +7,7 @@ use cloakroom_tokens::leaves;
 use datafusion::sql::sqlparser::keywords::Keyword;
 use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan};
 
+use super::row_rules::SystemColumn;
 use super::statement::Kind;
 use super::{Statement, admin, engine, system};
 use crate::audit::Record;
@@ -19,6 +20,10 @@ const OUR_FUNCTIONS: [&str; 5] = ["tokenize", "detokenize", "token", "lookup", "
 pub fn note_statement(statement: &Statement, state: &State, record: &mut Record) {
     let (named, new): (Vec<&String>, _) = match &statement.kind {
         Kind::Query(query) => (query.relations.iter().collect(), None),
+        Kind::Write(write) => (
+            write.queries().flat_map(|query| &query.relations).chain([&write.table]).collect(),
+            write.is_definition().then_some(&write.table),
+        ),
         Kind::Show(show) => (show.table().into_iter().collect(), None),
         Kind::Change(change) => (change.table().into_iter().collect(), change.new_name()),
     };
@@ -31,9 +36,10 @@ pub fn note_statement(statement: &Statement, state: &State, record: &mut Record)
             || state.elements.contains_key(name)
             || engine::is_function(name)
             || system::is_relation(name)
+            || SystemColumn::named(name).is_some()
             || OUR_FUNCTIONS.contains(&name)
             // In a query, a user's name could be a value.
-            || (!matches!(statement.kind, Kind::Query(_)) && is_administrative(name, state, new))
+            || ((new.is_some() || !matches!(statement.kind, Kind::Query(_) | Kind::Write(_))) && is_administrative(name, state, new))
     };
     let mut text = String::new();
     for TokenWithSpan { token, .. } in &statement.tokens {

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use arrow::array::{Array, AsArray, BooleanArray, RecordBatch};
 use arrow::compute::prep_null_mask_filter;
 use arrow::datatypes::{DataType, Field, Schema};
+use cloakroom_policies::Rows;
 use datafusion::common::tree_node::TreeNode;
 use datafusion::common::{self, DFSchema, TableReference, plan_err};
 use datafusion::logical_expr::{Expr, ExprSchemable, lit};
@@ -25,6 +26,14 @@ pub struct RowFilter {
 }
 
 impl RowFilter {
+    /// `None` for all rows. The filter's own error could name a hidden column, so it is not told.
+    pub fn of(rows: &Rows, table: &Table, caller: &Arc<Caller>) -> Result<Option<Self>> {
+        let Rows::Matching(filters) = rows else { return Ok(None) };
+        Self::compile(filters, table, caller)
+            .map(Some)
+            .map_err(|_| Error::Denied(format!("a row filter on {} is not valid", table.name)))
+    }
+
     /// The rows that pass any of `filters`.
     pub fn compile(filters: &BTreeSet<String>, table: &Table, caller: &Arc<Caller>) -> Result<Self> {
         let tokens = filters.iter().map(|filter| statement::tokenize(filter)).collect::<Result<Vec<_>>>()?;

@@ -11,6 +11,7 @@ use futures::{StreamExt, TryStreamExt};
 use tokio::runtime::Handle;
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, timeout, timeout_at};
+use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::Rows;
@@ -81,6 +82,17 @@ impl Runner {
         timeout(self.limits.statement_time, task).await.map_err(|_| timed_out())?.map_err(engine_failed)?
     }
 
+    /// Does work that blocks. It cannot be stopped from outside, so it should watch the token, which is cancelled when
+    /// its time is up or the future is dropped.
+    pub async fn finish_blocking<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(CancellationToken) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let stop = CancellationToken::new();
+        let (_on_drop, task) = (stop.clone().drop_guard(), self.runtime.spawn_blocking(move || work(stop)));
+        timeout(self.limits.statement_time, task).await.map_err(|_| timed_out())?.map_err(engine_failed)?
+    }
+
     /// As `finish`, for work that goes on as its rows are read.
     pub async fn stream(&self, start: impl Future<Output = Result<Rows>> + Send + 'static) -> Result<Rows> {
         let (deadline, stall_time) = (Instant::now() + self.limits.statement_time, self.limits.stall_time);
@@ -107,7 +119,7 @@ impl Runner {
                 None => task.await.map_err(engine_failed)?.map(|()| None),
             }
         });
-        Ok(Rows { schema, batches: batches.boxed() })
+        Ok(Rows { schema, batches: batches.fuse().boxed() })
     }
 }
 

@@ -3,9 +3,11 @@
 
 use std::fmt::Write;
 
+use datafusion::sql::sqlparser::keywords::Keyword;
 use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan, Whitespace};
 
-use super::statement::{LONGEST_STATEMENT, is_space, tokenize};
+use super::nesting::LONGEST_STATEMENT;
+use super::statement::{is_space, tokenize};
 use super::{Parameter, Statement};
 use crate::error::refuse;
 use crate::{Fault, Result};
@@ -63,6 +65,26 @@ impl Script {
         self.statements.len()
     }
 
+    /// About what it takes in memory.
+    pub fn bytes(&self) -> usize {
+        self.statements.iter().flatten().map(|token| size_of_val(token) + token.token.to_string().len()).sum()
+    }
+
+    /// The numbers of the placeholders after LIMIT or OFFSET.
+    pub(super) fn row_counts(&self) -> Vec<usize> {
+        let tokens: Vec<&Token> =
+            self.statements.iter().flatten().filter(|token| !is_space(token)).map(|token| &token.token).collect();
+        let count = |pair: &[&Token]| match pair {
+            [Token::Word(word), Token::Placeholder(mark)]
+                if matches!(word.keyword, Keyword::LIMIT | Keyword::OFFSET) =>
+            {
+                number_of(mark)
+            }
+            _ => None,
+        };
+        tokens.windows(2).filter_map(count).collect()
+    }
+
     /// Each statement as a script of its own.
     pub fn each(self) -> impl Iterator<Item = Self> {
         self.statements.into_iter().map(move |tokens| Self { statements: vec![tokens], parameters: self.parameters })
@@ -111,14 +133,41 @@ impl Script {
         self.statements.iter().map(&mut bind).collect()
     }
 
-    /// With the placeholders left in, for finding their types.
-    pub(super) fn unbound(&self) -> Result<Vec<Statement>> {
-        self.statements.iter().cloned().map(Statement::new).collect()
+    /// The last statement with its placeholders left in, for finding their types, and the numbers of those that are
+    /// lists. The engine cannot plan `= ANY ($1)` without a type, so that becomes `= ($1)`.
+    pub(super) fn unbound(&self) -> Result<(Statement, Vec<usize>)> {
+        let (mut tokens, mut lists) = (
+            Vec::from_iter(self.statements.last().into_iter().flatten().filter(|token| !is_space(token)).cloned()),
+            Vec::new(),
+        );
+        for at in 0..tokens.len().saturating_sub(3) {
+            if let [Token::Word(word), Token::LParen, Token::Placeholder(mark), Token::RParen] =
+                [0, 1, 2, 3].map(|next| &tokens[at + next].token)
+                && matches!(word.keyword, Keyword::ANY | Keyword::ALL)
+            {
+                lists.extend(number_of(mark));
+                tokens[at].token = Token::Whitespace(Whitespace::Space);
+            }
+        }
+        Ok((Statement::new(tokens)?, lists))
     }
 }
 
 fn number_of(mark: &str) -> Option<usize> {
     mark.strip_prefix('$')?.parse().ok().filter(|number| (1..=MOST_PARAMETERS).contains(number))
+}
+
+/// In double quotes, unless it is safe without.
+pub fn quoted_name(name: &str) -> String {
+    let is_plain = name.starts_with(|first: char| first.is_ascii_lowercase())
+        && name.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'_'));
+    let is_keyword = matches!(Token::make_keyword(name), Token::Word(word) if word.keyword != Keyword::NoKeyword)
+        || name == "element";
+    if is_plain && !is_keyword { name.to_owned() } else { format!("\"{}\"", name.replace('"', "\"\"")) }
+}
+
+pub fn quoted_text(text: &str) -> String {
+    format!("'{}'", text.replace('\'', "''"))
 }
 
 /// Text that gives these tokens again. The parser's own printing leaves some quotes in a string undoubled.
@@ -137,7 +186,7 @@ pub(super) fn spell(tokens: &[TokenWithSpan]) -> String {
             | Token::EscapedStringLiteral(inner)
             | Token::NationalStringLiteral(inner)
             | Token::UnicodeStringLiteral(inner) => {
-                write!(text, "'{}'", inner.replace('\'', "''"))
+                write!(text, "{}", quoted_text(inner))
             }
             Token::Word(word) if word.quote_style.is_some() => write!(text, "\"{}\"", word.value.replace('"', "\"\"")),
             other => write!(text, "{other}"),

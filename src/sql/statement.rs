@@ -9,13 +9,13 @@ use datafusion::sql::sqlparser::parser::{Parser, ParserError};
 use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan, Tokenizer};
 
 use super::admin::{self, Alteration, Show};
-use super::nesting::{check_depth, check_expansion};
+use super::nesting::{check_breadth, check_depth, check_expansion, check_tokens};
+use super::row_rules::SystemColumn;
 use super::script::{Script, spell};
+use super::words::Words;
+use super::write::{self, Target, Write};
 use super::{query, spelling};
 use crate::{Error, Result};
-
-pub(super) const LONGEST_STATEMENT: usize = 200_000;
-const MOST_TABLES: usize = 1000;
 
 /// One parsed statement. It has no `Debug`, since it may hold a password or a clear value.
 pub struct Statement {
@@ -27,6 +27,7 @@ pub(super) enum Kind {
     Query(Query),
     Show(Show),
     Change(Box<Alteration>),
+    Write(Box<Write>),
 }
 
 /// Kept as tokens: what its names mean depends on who runs it, and when.
@@ -36,6 +37,11 @@ pub(super) struct Query {
     pub explain: Option<Explain>,
     pub relations: BTreeSet<String>,
     pub aliases: Vec<String>,
+    pub names_system_column: bool,
+    /// For the query behind a write.
+    pub target: Option<Target>,
+    /// Whether a literal such as 0.1 is a decimal, and not a float.
+    pub has_exact_numbers: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -72,12 +78,16 @@ impl Statement {
     }
 
     pub fn changes(&self) -> bool {
-        matches!(self.kind, Kind::Change(_))
+        matches!(&self.kind, Kind::Change(change) if !change.is_dry_run()) || matches!(self.kind, Kind::Write(_))
     }
 
     /// Whether its result is rows that a reader may want.
     pub fn has_rows(&self) -> bool {
-        if let Kind::Change(change) = &self.kind { matches!(**change, Alteration::CreateKey { .. }) } else { true }
+        match &self.kind {
+            Kind::Query(_) | Kind::Show(_) => true,
+            Kind::Change(change) => matches!(**change, Alteration::CreateKey { .. } | Alteration::ApplyPolicy { .. }),
+            Kind::Write(_) => false,
+        }
     }
 
     /// Whether `sql` ends in a semicolon that is in no string or comment.
@@ -144,40 +154,68 @@ fn syntax_error(error: ParserError) -> Error {
 }
 
 fn parse(tokens: &[TokenWithSpan]) -> Result<Kind> {
-    let is_table = |token: &&TokenWithSpan| is_any_of(&token.token, &[Keyword::SELECT, Keyword::JOIN]);
-    if tokens.iter().filter(|token| !is_space(token)).count() > LONGEST_STATEMENT
-        || tokens.iter().filter(is_table).count() > MOST_TABLES
-    {
-        return Err(Error::Sql("a statement has at most 200,000 words and signs, and 1,000 SELECTs and JOINs".into()));
-    }
+    check_tokens(tokens)?;
     let mut parser = parser(tokens.to_vec());
+    let opening = Words(&mut parser).opening();
+    if write::starts_statement(&opening) {
+        let write = parse_whole(parser, |parser| Words(parser).write())?;
+        return Ok(Kind::Write(Box::new(write.compose(names_system_column(tokens))?)));
+    } else if admin::starts_statement(&opening) {
+        return parse_whole(parser, admin::parse);
+    }
     let explain = parser.parse_keyword(Keyword::EXPLAIN).then(|| Explain {
         analyze: parser.parse_keyword(Keyword::ANALYZE),
         verbose: parser.parse_keyword(Keyword::VERBOSE),
     });
-    let first = parser.peek_token().token;
-    let starts_query = is_any_of(&first, &[Keyword::SELECT, Keyword::WITH, Keyword::VALUES, Keyword::FROM]);
-    if starts_query || first == Token::LParen {
-        let tokens = tokens[parser.index()..].to_vec();
+    let first = parser.peek_token();
+    if is_any_of(&first.token, &[Keyword::SELECT, Keyword::WITH, Keyword::VALUES, Keyword::FROM])
+        || first.token == Token::LParen
+    {
+        return Ok(Kind::Query(Query { explain, ..Query::new(tokens[parser.index()..].to_vec())? }));
+    }
+    Err(Error::Sql(format!(
+        "the statement on line {} is not allowed. Cloakroom runs queries, INSERT, UPDATE, DELETE and MERGE, and the \
+         statements on tables, views, users and grants that its manual lists; load files with `cloakroom protect`",
+        first.span.start.line
+    )))
+}
+
+fn names_system_column(tokens: &[TokenWithSpan]) -> bool {
+    words(tokens).any(|word| SystemColumn::named(&word).is_some())
+}
+
+/// In small letters.
+pub(super) fn words(tokens: &[TokenWithSpan]) -> impl Iterator<Item = String> {
+    tokens
+        .iter()
+        .filter_map(|token| if let Token::Word(word) = &token.token { Some(word.value.to_lowercase()) } else { None })
+}
+
+impl Query {
+    pub fn new(tokens: Vec<TokenWithSpan>) -> Result<Self> {
         let tree = parse_query(tokens.clone())?;
-        let (relations, aliases) = (query::relations(&tree), spelling::aliases(&tree));
-        return Ok(Kind::Query(Query { tokens, explain, relations, aliases }));
+        let (relations, aliases, names_system_column) =
+            (query::relations(&tree), spelling::aliases(&tree), names_system_column(&tokens));
+        Ok(Self {
+            tokens,
+            explain: None,
+            relations,
+            aliases,
+            names_system_column,
+            target: None,
+            has_exact_numbers: false,
+        })
     }
-    let known = explain.is_none() && admin::starts_statement(&parser);
-    if !known {
-        let line = parser.peek_token().span.start.line;
-        return Err(Error::Sql(format!(
-            "the statement on line {line} is not allowed. Cloakroom runs SELECT, EXPLAIN SELECT, DESCRIBE, SHOW, GRANT, DENY \
-             and REVOKE, \
-             and CREATE, ALTER and DROP for users, roles, API keys and elements; load tables with `cloakroom protect`"
-        )));
-    }
-    parse_whole(parser, admin::parse)
 }
 
 pub(super) fn parse_query(tokens: Vec<TokenWithSpan>) -> Result<Box<ast::Query>> {
     let query = parse_whole(parser(tokens), |parser| parser.parse_query())?;
     check_depth(&query)?;
+    check_breadth(&query)?;
     check_expansion(&query)?;
     Ok(query)
+}
+
+pub(super) fn parse_expr(sql: &str) -> Result<ast::Expr> {
+    parse_whole(parser(tokenize(sql)?), |parser| parser.parse_expr())
 }

@@ -4,6 +4,8 @@ use std::ops::ControlFlow;
 
 use datafusion::sql::sqlparser::ast::*;
 
+use super::functions::LIKE_PATTERN;
+use super::statement::parse_expr;
 use crate::{Error, Result};
 
 pub fn mend_or_refuse(query: &mut Query) -> Result<()> {
@@ -48,6 +50,19 @@ impl VisitorMut for Mender {
     }
 
     fn pre_visit_expr(&mut self, expr: &mut Expr) -> Checked {
+        if let Expr::Like { pattern, escape_char, .. } | Expr::ILike { pattern, escape_char, .. } = expr
+            && let Some(escape) = escape_char.take()
+        {
+            let Ok(Expr::Function(mut call)) = parse_expr(&format!("{LIKE_PATTERN}()")) else {
+                return ControlFlow::Break("ESCAPE is not supported");
+            };
+            if let FunctionArguments::List(list) = &mut call.args {
+                list.args = [*pattern.clone(), Expr::value(escape)]
+                    .map(|argument| FunctionArg::Unnamed(argument.into()))
+                    .into();
+            }
+            **pattern = Expr::Function(call);
+        }
         let has_wildcards = matches!(expr, Expr::SimilarTo { pattern, .. } if pattern.to_string().contains(['%', '_']));
         refuse_if(has_wildcards, "SIMILAR TO does not support % and _; use LIKE, or ~ with a regular expression")
     }

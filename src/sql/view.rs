@@ -6,7 +6,7 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, AsArray, Int32Array, new_empty_array};
 use arrow::datatypes::{DataType, Field, Schema};
 use chrono::NaiveDate;
-use cloakroom_policies::{ColumnAccess, MayReveal, Rows, TableAccess, View};
+use cloakroom_policies::{ColumnAccess, MayReveal, Rows, View};
 use cloakroom_tokens::{ColumnPlan, Mask, MaskInputs, Step};
 use datafusion::catalog::TableProvider;
 use datafusion::common::{self, Column, TableReference};
@@ -14,21 +14,28 @@ use datafusion::datasource::{ViewTable, provider_as_source};
 use datafusion::logical_expr::{Expr, LogicalPlanBuilder};
 use sha2::{Digest, Sha256};
 
-use super::Caller;
-use super::barrier::{Barrier, Output, Supply};
+use super::barrier::{Barrier, Output, Policy, Supply};
 use super::functions::{Function, Role};
 use super::guard::{Mark, Marks, Seen};
 use super::parts::Part;
 use super::row_filter::RowFilter;
+use super::row_rules::SystemColumn;
+use super::source::reach;
 use super::spelling::Spellings;
+use super::{Caller, materialized};
 use crate::catalog::Table;
 use crate::{Error, Result};
 
 pub struct TableView {
     pub table: Arc<Table>,
     plan: ColumnPlan,
-    rows: Rows,
+    /// The caller and the owners of the views on the way, each with the rows that they may see.
+    readers: Vec<(Arc<Caller>, Rows)>,
     pub columns: Vec<ColumnView>,
+    /// Whether it has `_acl` and `_expires`.
+    pub has_system_columns: bool,
+    /// The name of a column that says where each row is stored, for a write.
+    pub row_column: Option<String>,
     /// Differs whenever what the caller may see of the table does.
     pub fingerprint: [u8; 32],
 }
@@ -36,16 +43,18 @@ pub struct TableView {
 /// A column that exists for the caller.
 pub struct ColumnView {
     /// Its place in the table.
-    index: usize,
+    pub index: usize,
     /// As stored, with tokens.
     pub stored: Field,
     pub leaves: Vec<LeafView>,
+    /// In a view: it can be named, so that the view can be planned, but never read.
+    is_forbidden: bool,
 }
 
 #[derive(Clone)]
 pub struct LeafView {
     pub step: Step,
-    lookup: bool,
+    pub lookup: bool,
     /// `None` where the caller sees the token.
     pub revealed: Option<Revealed>,
 }
@@ -58,10 +67,28 @@ pub struct Revealed {
 }
 
 impl TableView {
-    pub fn new(caller: &Caller, name: &str) -> Result<Self> {
-        let (table, access) = caller.table(name)?;
-        let fingerprint = Sha256::digest(format!("{access:?} {:?}", (&table.id, table.layout.digest()?))).into();
-        let TableAccess { rows, hidden, columns: decisions, .. } = access;
+    pub fn new(caller: &Arc<Caller>, name: &str) -> Result<Self> {
+        Self::through(caller, &[], name)
+    }
+
+    /// `owners` are those of the views that lead to the table, the innermost last.
+    pub fn through(caller: &Arc<Caller>, owners: &[Arc<Caller>], name: &str) -> Result<Self> {
+        let (table, mut accesses) = reach(caller, owners, name)?;
+        materialized::check_reading(&table, std::iter::once(caller).chain(owners))?;
+        let described = format!(
+            "{:?}",
+            (&accesses, &table.id, table.layout.digest()?, table.row_rules_version, caller.row_context(&table))
+        );
+        let fingerprint = Sha256::digest(described).into();
+        let readers = std::iter::once(caller)
+            .chain(owners)
+            .cloned()
+            .zip(accesses.iter().map(|access| access.rows.clone()))
+            .collect();
+        // A column that is hidden from the view's own owner is not there at all, so that `*` means what it did to them.
+        let hidden = accesses.last().map(|access| access.hidden.clone()).unwrap_or_default();
+        let forbidden: BTreeSet<String> = accesses.iter().flat_map(|access| access.hidden.clone()).collect();
+        let decisions = accesses.swap_remove(0).columns;
         let plan = caller.state.plan(&table.layout)?;
         let mut leaves: HashMap<String, Vec<LeafView>> = HashMap::new();
         for (step, ColumnAccess { view, lookup }) in plan.steps().iter().zip(decisions) {
@@ -84,6 +111,7 @@ impl TableView {
             index,
             stored: Field::new(field.name(), field.data_type().clone(), true),
             leaves: leaves.remove(field.name()).unwrap_or_default(),
+            is_forbidden: forbidden.contains(field.name()),
         };
         let columns = plan
             .protected_schema()
@@ -93,7 +121,7 @@ impl TableView {
             .filter(|(_, field)| !hidden.contains(field.name()))
             .map(column)
             .collect();
-        Ok(Self { table, plan, rows, columns, fingerprint })
+        Ok(Self { table, plan, readers, columns, has_system_columns: false, row_column: None, fingerprint })
     }
 
     pub fn stored_schema(&self) -> Schema {
@@ -105,8 +133,13 @@ impl TableView {
         Ok(Schema::new(self.columns.iter().map(field).collect::<Result<Vec<_>>>()?))
     }
 
+    /// Whether rows could be hidden, whatever the table holds now.
     pub fn hides_rows(&self) -> bool {
-        self.rows != Rows::All
+        self.readers.iter().any(|(_, rows)| *rows != Rows::All) || !self.table.primary_key.is_empty()
+    }
+
+    pub fn forbids_columns(&self) -> bool {
+        self.columns.iter().any(|column| column.is_forbidden)
     }
 
     pub fn reveals(&self) -> bool {
@@ -119,13 +152,7 @@ impl TableView {
         spellings: &Spellings,
         part: Option<&Part>,
     ) -> common::Result<Arc<dyn TableProvider>> {
-        // The filter's own error could name a hidden column.
-        let compile = |filters: &BTreeSet<String>| {
-            RowFilter::compile(filters, &self.table, caller)
-                .map_err(|_| Error::Denied(format!("a row filter on {} is not valid", self.table.name)))
-        };
-        let filter_of =
-            |rows: &Rows| if let Rows::Matching(filters) = rows { compile(filters).map(Some) } else { Ok(None) };
+        let filter_of = |rows: &Rows| RowFilter::of(rows, &self.table, caller);
         let (mut outputs, mut shown) = (Vec::new(), Vec::new());
         for column in &self.columns {
             let name = spellings.of(column.stored.name());
@@ -139,8 +166,8 @@ impl TableView {
             let data_type = if as_text_view { DataType::Utf8View } else { column.stored.data_type().clone() };
             outputs.push(Output {
                 field: Field::new(&stored, data_type, true),
-                column: column.index,
-                supply: Supply::Stored { limits },
+                supply: Supply::Stored { column: column.index, limits },
+                is_forbidden: column.is_forbidden,
                 marks: column.marks(false),
                 is_revealed: column.leaves.iter().any(LeafView::shows_value),
             });
@@ -149,13 +176,7 @@ impl TableView {
                     let field = Field::new(format!("{name}\u{1}offset {}", arguments.len()), DataType::Int32, true);
                     arguments.push(Expr::Column(Column::new_unqualified(field.name())));
                     let column = self.table.layout.schema.index_of(by)?;
-                    outputs.push(Output {
-                        field,
-                        column,
-                        supply: Supply::ShiftOffsets { days: *days },
-                        marks: Marks::new(),
-                        is_revealed: false,
-                    });
+                    outputs.push(Output::extra(field, Supply::ShiftOffsets { column, days: *days }));
                 }
             }
             shown.push(if column.is_changed() {
@@ -164,8 +185,35 @@ impl TableView {
                 arguments.swap_remove(0)
             });
         }
-        let barrier =
-            Arc::new(Barrier::new(&self.table, self.plan.clone(), filter_of(&self.rows)?, outputs, caller, part));
+        let system = SystemColumn::ALL
+            .into_iter()
+            .filter(|_| self.has_system_columns)
+            .map(|column| (column.field().with_name(spellings.of(column.name())), Supply::System(column)));
+        for (field, supply) in
+            system.chain(self.row_column.iter().map(|name| (Field::new(name, DataType::UInt64, true), Supply::RowId)))
+        {
+            shown.push(Expr::Column(Column::new_unqualified(field.name())));
+            outputs.push(Output::extra(field, supply));
+        }
+        let policy = Policy {
+            table: Arc::clone(&self.table),
+            caller: Arc::clone(caller),
+            plan: self.plan.clone(),
+            filters: self
+                .readers
+                .iter()
+                .filter_map(|(reader, rows)| RowFilter::of(rows, &self.table, reader).transpose())
+                .collect::<Result<_>>()?,
+            acl_holders: self
+                .readers
+                .iter()
+                .filter(|_| !self.has_system_columns)
+                .map(|(reader, _)| Arc::clone(reader))
+                .collect(),
+            hides_rows: self.hides_rows(),
+            outputs,
+        };
+        let barrier = Arc::new(Barrier::new(policy, part));
         if !self.reveals() {
             return Ok(barrier);
         }
@@ -224,6 +272,7 @@ impl ColumnView {
                 path: leaf.step.leaf.path[1..].to_vec(),
                 element: Arc::clone(&leaf.step.element),
                 seen,
+                source: Some(leaf.step.leaf.field.data_type().clone()),
                 lookup: leaf.lookup,
                 has_twin: false,
             }

@@ -1,11 +1,12 @@
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use arrow::datatypes::{DataType, Field};
-use cloakroom_formats::storage;
+use cloakroom_formats::{InputFile, Pace, in_order, storage};
 
-use super::Tables;
+use super::{Overrides, Tables};
 use crate::audit::AuditRows;
-use crate::catalog::{Attachment, Layout, State, Storage, Table};
+use crate::catalog::{Attachment, Layout, State, Storage, StoredFile, Table};
 use crate::error::{lock, refuse};
 use crate::files::{Dataset, Input, Located, Opener, check_blank, shown};
 use crate::{Error, Result};
@@ -15,39 +16,35 @@ const MOST_CACHED: usize = 1024;
 #[derive(Clone)]
 pub struct Opened {
     pub dataset: Arc<Dataset>,
-    /// Differs whenever the files do.
+    /// For each file of a stored table.
+    pub overrides: Vec<Arc<Overrides>>,
+    /// For an attached table, it differs whenever the files do.
     pub stamp: [u8; 32],
 }
 
+#[derive(Default)]
 pub struct Cached {
-    opened: Opened,
-    version: u64,
-    layout: Layout,
+    attached: Option<(Opened, Layout)>,
+    /// By path, each with the stamp that it had.
+    files: HashMap<String, (String, Arc<dyn InputFile>)>,
+    overrides: HashMap<String, (String, Arc<Overrides>)>,
 }
 
 impl Tables {
     /// A table's files, checked against what the catalog knows of them. It blocks.
     pub fn open(&self, table: &Table, state: &State) -> Result<Opened> {
-        let finish = |dataset: Dataset| dataset.under(&table.layout, &table.dropped, Some(state)).map(Arc::new);
-        let opener = match &table.storage {
-            Storage::Audit => {
-                let (rows, stamp) = AuditRows::open(&self.catalog, table)?;
-                return Ok(Opened { dataset: finish(Dataset::of_rows(&table.name, rows)?)?, stamp });
-            }
-            Storage::Stored(files) if files.is_empty() => {
-                return Ok(Opened { dataset: Arc::new(Dataset::empty(&table.layout, state)?), stamp: [0; 32] });
-            }
-            Storage::Stored(files) => {
-                // Asking S3 about each object would cost more than most queries, and each read checks its tag.
-                if let Some(opened) = self.cached(table).filter(|_| storage::is_remote(&self.home.tables())) {
-                    return Ok(opened);
-                }
-                let located = files
-                    .iter()
-                    .map(|file| Located { path: self.home.tables().join(&file.path), partition: Vec::new() });
-                Opener::of_files(&self.formats, Some(state), &Input::default(), located.collect())?
-            }
-            Storage::Attached(Attachment { locations, format, text, .. }) => {
+        let finish = |dataset: Dataset, stamp| {
+            Ok(Opened {
+                dataset: Arc::new(dataset.under(&table.layout, &table.dropped, Some(state))?),
+                overrides: Vec::new(),
+                stamp,
+            })
+        };
+        match &table.storage {
+            Storage::View => refuse!("the view {} has no files", table.name),
+            Storage::Audit => finish(Dataset::of_rows(&table.name, AuditRows::open(&self.catalog, table)?)?, [0; 32]),
+            Storage::Stored(files) => self.open_stored(table, files, state),
+            Storage::Attached(attachment @ Attachment { locations, format, text, .. }) => {
                 let input = Input {
                     locations: locations.clone(),
                     format: format.clone(),
@@ -55,29 +52,84 @@ impl Tables {
                     ..Input::default()
                 };
                 let ignored = table.dropped.iter().map(|name| Arc::new(Field::new(name, DataType::Utf8, true)));
-                Opener::new(&self.formats, Some(state), &input)?
-                    .expecting(table.layout.schema.fields().iter().cloned().chain(ignored))
+                let opener = Opener::new(&self.formats, Some(state), &input)?
+                    .expecting(table.layout.schema.fields().iter().cloned().chain(ignored));
+                let stamp = opener.stamp();
+                let cached = self.with_cache(table, state, |cached| cached.attached.clone());
+                if let Some((opened, _)) =
+                    cached.filter(|(opened, layout)| opened.stamp == stamp && *layout == table.layout)
+                {
+                    return Ok(opened);
+                }
+                let dataset = opener.open(false)?;
+                check_attached(&dataset, attachment, table)?;
+                finish(dataset, stamp).inspect(|opened| {
+                    self.with_cache(table, state, |cached| {
+                        cached.attached = Some((opened.clone(), table.layout.clone()))
+                    })
+                })
             }
+        }
+    }
+
+    /// Some files under a table's layout. They need not be committed.
+    pub fn open_stored(&self, table: &Table, files: &[StoredFile], state: &State) -> Result<Opened> {
+        let stamp = |path: &str| match self.home.tables().join(path) {
+            // Asking S3 about each object would cost more than most queries, and each read checks its tag.
+            path if storage::is_remote(&path) => Ok(String::new()),
+            path => storage::open(&path, shown(&path)).map(|source| source.stamp()),
         };
-        let stamp = opener.stamp();
-        if let Some(opened) = self.cached(table).filter(|opened| opened.stamp == stamp) {
-            return Ok(opened);
+        let stamps = files
+            .iter()
+            .flat_map(StoredFile::paths)
+            .map(|path| Ok((path, stamp(path)?)))
+            .collect::<Result<HashMap<_, _>>>()?;
+        let known = |cached: &Cached, file: &StoredFile| {
+            let overrides = match &file.overrides {
+                Some(entry) => {
+                    Arc::clone(&cached.overrides.get(&entry.path).filter(|(stamp, _)| *stamp == stamps[&entry.path])?.1)
+                }
+                None => Arc::new(Overrides::none(file)),
+            };
+            Some((
+                Arc::clone(&cached.files.get(&file.path).filter(|(stamp, _)| *stamp == stamps[&file.path])?.1),
+                overrides,
+            ))
+        };
+        let mut opened: Vec<_> =
+            self.with_cache(table, state, |cached| files.iter().map(|file| known(cached, file)).collect());
+        let missing: Vec<usize> = (0..files.len()).filter(|&at| opened[at].is_none()).collect();
+        let threads =
+            missing.len().min(if storage::is_remote(&self.home.tables()) { 16 } else { Pace::default().threads });
+        let open = |&at: &usize| Ok([Ok((at, self.open_file(&files[at], state)?))]);
+        for (at, fresh) in std::thread::scope(|scope| {
+            in_order(scope, missing.iter(), Pace { threads, ahead: 1 }, open)
+                .collect::<std::result::Result<Vec<_>, _>>()
+        })? {
+            opened[at] = Some(fresh);
         }
-        let dataset = opener.open(false)?;
-        match &table.storage {
-            Storage::Attached(attachment) => check_attached(&dataset, attachment, table)?,
-            _ => check_stored(&dataset, table)?,
+        let (inputs, overrides): (Vec<_>, Vec<_>) = opened.into_iter().flatten().unzip();
+        if !missing.is_empty() {
+            self.with_cache(table, state, |cached| {
+                let kept: std::collections::HashSet<&String> = table.all_paths().collect();
+                cached.files.retain(|path, _| kept.contains(path));
+                cached.overrides.retain(|path, _| kept.contains(path));
+                for (file, at) in missing.iter().map(|&at| (&files[at], at)) {
+                    cached.files.insert(file.path.clone(), (stamps[&file.path].clone(), Arc::clone(&inputs[at])));
+                    cached.overrides.extend(
+                        file.overrides.iter().map(|entry| {
+                            (entry.path.clone(), (stamps[&entry.path].clone(), Arc::clone(&overrides[at])))
+                        }),
+                    );
+                }
+            });
         }
-        let (opened, mut cache) = (Opened { dataset: finish(dataset)?, stamp }, lock(&self.opened));
-        cache.retain(|id, _| state.tables.values().any(|table| table.id == *id));
-        if cache.len() >= MOST_CACHED {
-            cache.clear();
-        }
-        cache.insert(
-            table.id.clone(),
-            Cached { opened: opened.clone(), version: table.version, layout: table.layout.clone() },
-        );
-        Ok(opened)
+        let names = files.iter().map(|file| shown(&self.home.tables().join(&file.path)));
+        Ok(Opened {
+            dataset: Arc::new(Dataset::of_table(names.zip(inputs).collect(), &table.layout, state)?),
+            overrides,
+            stamp: [0; 32],
+        })
     }
 
     /// After a failed read, so that files that were restored are opened anew.
@@ -85,25 +137,35 @@ impl Tables {
         lock(&self.opened).remove(&table.id);
     }
 
-    fn cached(&self, table: &Table) -> Option<Opened> {
-        let cache = lock(&self.opened);
-        let cached =
-            cache.get(&table.id).filter(|cached| cached.version == table.version && cached.layout == table.layout);
-        cached.map(|cached| cached.opened.clone())
-    }
-}
-
-fn check_stored(dataset: &Dataset, table: &Table) -> Result<()> {
-    for (found, expected) in dataset.files.iter().zip(table.files()) {
-        if !found
-            .descriptor
-            .as_ref()
-            .is_some_and(|descriptor| descriptor.encrypted && descriptor.file_id == expected.id)
-        {
-            return Err(Error::Tampered(found.name.clone()));
+    fn open_file(&self, file: &StoredFile, state: &State) -> Result<(Arc<dyn InputFile>, Arc<Overrides>)> {
+        let located = Located { path: self.home.tables().join(&file.path), partition: Vec::new() };
+        let found = Opener::of_files(&self.formats, Some(state), &Input::default(), vec![located])?
+            .open_files(false)?
+            .remove(0);
+        if !found.descriptor.is_some_and(|descriptor| descriptor.encrypted && descriptor.file_id == file.id) {
+            return Err(Error::Tampered(found.name));
         }
+        let overrides = match &file.overrides {
+            Some(entry) => Overrides::open(
+                file,
+                &entry.path,
+                storage::read_small(&self.home.tables().join(&entry.path))?.as_deref(),
+                state,
+            )?,
+            None => Overrides::none(file),
+        };
+        Ok((found.file, Arc::new(overrides)))
     }
-    Ok(())
+
+    fn with_cache<T>(&self, table: &Table, state: &State, work: impl FnOnce(&mut Cached) -> T) -> T {
+        let mut cache = lock(&self.opened);
+        if !cache.contains_key(&table.id) {
+            let live: std::collections::HashSet<&String> = state.tables.values().map(|table| &table.id).collect();
+            let is_full = cache.len() >= MOST_CACHED;
+            cache.retain(|id, _| !is_full && live.contains(id));
+        }
+        work(cache.entry(table.id.clone()).or_default())
+    }
 }
 
 /// New files are welcome. Protected files that were there when the table was attached must still be.

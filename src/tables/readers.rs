@@ -47,9 +47,13 @@ impl Readers {
     }
 
     /// Whether a reader in any process holds a version of a table before this one.
-    pub fn needs(&self, pins: &[Pin], table_id: &str, before: u64) -> bool {
-        let concerns = |id: &str, version: &u64| id == table_id && *version < before;
-        pins.iter().any(|pin| pin.holder != self.holder && concerns(&pin.table_id, &pin.version))
+    pub fn needs(&self, pins: &[Pin], table: &Table, before: u64) -> bool {
+        let concerns = |id: &str, version: &u64| id == table.id && *version < before;
+        // A ticket for a version that can no longer be read holds nothing.
+        let counts = |pin: &Pin| {
+            pin.holder != self.holder && !(pin.holder.starts_with(TICKETS) && pin.version < table.oldest_version)
+        };
+        pins.iter().any(|pin| counts(pin) && concerns(&pin.table_id, &pin.version))
             || lock(&self.held).iter().any(|((id, version), held)| held.is_read() && concerns(id, version))
     }
 }

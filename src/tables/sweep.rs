@@ -19,7 +19,7 @@ impl Tables {
     pub async fn sweep(&self) -> Result<usize> {
         // Every version from the oldest one that is read stays whole.
         let is_free =
-            |table: &Table, retired: &Retired, pins: &[Pin]| !self.readers.needs(pins, &table.id, retired.version);
+            |table: &Table, retired: &Retired, pins: &[Pin]| !self.readers.needs(pins, table, retired.version);
         let has_work = |table: &Arc<Table>| table.retired.iter().any(|retired| is_free(table, retired, &[]));
         if !self.catalog.last_seen().tables.values().any(has_work) {
             return Ok(0);
@@ -30,9 +30,20 @@ impl Tables {
                 let (free, kept): (Vec<_>, Vec<_>) =
                     table.retired.iter().cloned().partition(|retired| is_free(table, retired, &pins));
                 if let Some(oldest_version) = free.iter().map(|retired| retired.version).max() {
-                    let table = Table { retired: kept, oldest_version, ..Table::clone(table) };
+                    let table = Table {
+                        retired: kept,
+                        oldest_version: oldest_version.max(table.oldest_version),
+                        ..Table::clone(table)
+                    };
+                    // A data file outlives an entry that was replaced only for its overrides.
+                    let needed: HashSet<&String> = table.all_paths().collect();
+                    files.extend(
+                        free.iter()
+                            .flat_map(|retired| retired.file.paths())
+                            .filter(|path| !needed.contains(path))
+                            .cloned(),
+                    );
                     changes.push(Change::Put(Record::Table(Arc::new(table))));
-                    files.extend(free.into_iter().map(|retired| retired.file));
                 }
             }
             Ok((changes, files))
@@ -46,7 +57,7 @@ impl Tables {
         let listed = block_in_place(|| storage::list(&self.home.tables()))?;
         let state = self.catalog.state().await?;
         let known: HashSet<&str> =
-            state.tables.values().flat_map(|table| table.all_files()).map(|file| &*file.path).collect();
+            state.tables.values().flat_map(|table| table.all_paths()).map(String::as_str).collect();
         let is_orphan = |file: &&storage::Listed| {
             let name = file.path.strip_prefix(self.home.tables()).ok().and_then(|name| name.to_str());
             name.is_some_and(|name| StoredFile::is_name(name) && !known.contains(name))
@@ -57,9 +68,7 @@ impl Tables {
         Ok(orphans.len())
     }
 
-    pub fn delete<'a>(&self, files: impl IntoIterator<Item = &'a StoredFile>) -> Result<()> {
-        Ok(block_in_place(|| {
-            files.into_iter().try_for_each(|file| storage::remove(&self.home.tables().join(&file.path)))
-        })?)
+    pub fn delete<'a>(&self, paths: impl IntoIterator<Item = &'a String>) -> Result<()> {
+        Ok(block_in_place(|| paths.into_iter().try_for_each(|path| storage::remove(&self.home.tables().join(path))))?)
     }
 }

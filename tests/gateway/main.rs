@@ -35,7 +35,8 @@ impl World {
             .filter_map(|rule| rule.rsplit_once('='))
             .map(|(column, rule)| (column.into(), rule.into()));
         let is_new = self.run(None, &format!("DESCRIBE {table}")).await.is_err();
-        let target = if is_new { Target::NewTable(table.into()) } else { Target::Append(table.into()) };
+        let target =
+            if is_new { Target::NewTable(table.into()) } else { Target::Append { table: table.into(), again: true } };
         let rules = Rules { columns: columns.collect(), ..Rules::default() };
         self.gateway.operator().protect(&Input::at(path.to_string_lossy()), &rules, &target, None).await.unwrap();
     }

@@ -9,8 +9,8 @@ use utoipa::ToSchema;
 
 use super::{Answer, Call, json};
 use crate::identity::TokenScope;
-use crate::protect::{LoadMode, LoadRequest};
 use crate::session::OpenLoad;
+use crate::sql::{LoadMode, LoadRequest};
 use crate::wire::decode_stream;
 use crate::{Error, Fault};
 

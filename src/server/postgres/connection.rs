@@ -28,8 +28,6 @@ use crate::sql::postgres_type;
 use crate::{Error, Outcome, QueryOptions, Rows, Script, Session, Statement};
 
 const MOST_KEPT: usize = 1000;
-/// In memory, a byte of SQL can take this many.
-const TOKEN_BYTES: usize = 16;
 const NO_TRANSACTIONS: &str = "each statement commits on its own here, so the changes since BEGIN stay";
 
 pub struct Connection<'a> {
@@ -181,7 +179,8 @@ impl<'a> Connection<'a> {
     }
 
     fn parse(&mut self, Parse { name, query, type_oids, .. }: Parse) -> Handled {
-        let (name, script, bytes) = (name.unwrap_or_default(), self.session.split(&query)?, query.len() * TOKEN_BYTES);
+        let (name, script) = (name.unwrap_or_default(), self.session.split(&query)?);
+        let bytes = script.bytes();
         if script.statements() > 1 {
             return Err(Failure::Refused("42601", "a prepared statement is one statement".into()));
         } else if !name.is_empty() && self.statements.contains_key(&name) {

@@ -31,7 +31,8 @@ fn arrow_type(kind: &Type) -> DataType {
         Type::NUMERIC => DataType::Decimal128(38, 10),
         Type::DATE => DataType::Date32,
         Type::TIME => DataType::Time64(TimeUnit::Microsecond),
-        Type::TIMESTAMP | Type::TIMESTAMPTZ => DataType::Timestamp(TimeUnit::Microsecond, None),
+        Type::TIMESTAMP => DataType::Timestamp(TimeUnit::Microsecond, None),
+        Type::TIMESTAMPTZ => DataType::Timestamp(TimeUnit::Microsecond, Some("+00:00".into())),
         Type::INTERVAL => DataType::Interval(IntervalUnit::MonthDayNano),
         Type::BYTEA => DataType::Binary,
         _ => item_of(kind).map_or(DataType::Utf8, |item| DataType::new_list(arrow_type(&item), true)),
@@ -51,6 +52,7 @@ fn text(value: &str, kind: &Type) -> Option<Parameter> {
                 |text_of_item: Option<String>| text_of_item.map_or(Some(Parameter::Null), |value| text(&value, &item));
             split_array(value)?.into_iter().map(read).collect::<Option<_>>().map(Parameter::List)
         }
+        (None, &Type::UUID) => binary(&hex::decode(value.replace('-', "")).ok()?, kind),
         (None, &Type::BYTEA) => hex::decode(value.strip_prefix("\\x")?).ok().map(Parameter::Bytes),
         // psycopg writes `1 day 2:03:04`, which Arrow does not read.
         (None, &Type::INTERVAL)

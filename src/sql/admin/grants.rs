@@ -5,8 +5,8 @@ use std::sync::Arc;
 use cloakroom_policies::{Effect, Grant, GrantKey, Privilege, Scope};
 use cloakroom_tokens::{Mask, Step};
 
-use super::{Decided, Object, Terms, owns, principals, require_administrator};
-use crate::catalog::{AUDIT_TABLE, Change, Record, RecordId, Table};
+use super::{Decided, Object, Terms, principals, require_administrator};
+use crate::catalog::{Change, Record, RecordId, Storage, Table};
 use crate::error::refuse;
 use crate::names::Paths;
 use crate::sql::Caller;
@@ -26,9 +26,9 @@ pub fn change(
     let (mut changes, mut notes) = (Vec::new(), Vec::new());
     for &privilege in privileges {
         // Before any name is looked at, so that errors tell a stranger nothing.
-        let is_owner = matches!(on, Object::Table { name, .. } if owns(caller, name));
+        let is_owner = matches!(on, Object::Table { name, .. } if caller.owns(name));
         let is_on_elements = matches!(privilege, Privilege::Reveal | Privilege::Lookup | Privilege::Tokenize);
-        if !(is_on_elements || (is_owner && privilege.is_on_rows())) {
+        if !(is_on_elements || (is_owner && privilege.is_on_table())) {
             require_administrator(caller)?;
         }
         check_form(effect, privilege, on, terms)?;
@@ -99,11 +99,11 @@ fn check_form(effect: Option<Effect>, privilege: Privilege, on: &Object, terms: 
         (Privilege::Select, Object::Table { .. }) if has_columns && effect == Some(Effect::Grant) => {
             refuse!("SELECT is granted on a whole table; hide columns with DENY SELECT ON table (column)")
         }
-        (_, Object::Everything | Object::Element(_)) if privilege.is_on_rows() => {
-            refuse!("SELECT, INSERT, UPDATE and DELETE are on a table")
+        (_, Object::Everything | Object::Element(_)) if privilege.is_on_table() => {
+            refuse!("SELECT is on a table, as are INSERT, UPDATE, DELETE, ALTER and DROP")
         }
-        (Privilege::Insert | Privilege::Update | Privilege::Delete, _) if has_columns => {
-            refuse!("INSERT, UPDATE and DELETE are on a whole table")
+        (_, _) if has_columns && privilege.is_on_table() && privilege != Privilege::Select => {
+            refuse!("INSERT, UPDATE, DELETE, ALTER and DROP are on a whole table")
         }
         (Privilege::Create, Object::Element(_) | Object::Table { .. }) => {
             refuse!("CREATE is on nothing: GRANT CREATE TO name")
@@ -200,17 +200,22 @@ fn check_terms(
     terms: &Terms,
 ) -> Result<Option<Mask>> {
     let granted = effect == Some(Effect::Grant);
+    let is_view =
+        |name: &String| caller.state.tables.get(name).is_some_and(|table| matches!(table.storage, Storage::View));
     match (scope, privilege) {
+        (Scope::Table { name, path }, _)
+            if is_view(name) && (!path.is_empty() || terms.row_filter.is_some() || !privilege.is_on_table()) =>
+        {
+            refuse!("a view is granted whole; put a condition in the view, and grant or deny columns on its base table")
+        }
         (Scope::Table { name, path }, Privilege::Reveal | Privilege::Lookup) if reached.is_empty() => {
             let place = [std::slice::from_ref(name), path].concat().join(".");
             refuse!(
                 "nothing in {place} is protected, so everyone who may select it sees it clear; hide it with DENY SELECT"
             )
         }
-        (Scope::Table { name, .. }, Privilege::Insert | Privilege::Update | Privilege::Delete)
-            if name == AUDIT_TABLE =>
-        {
-            refuse!("nobody can write to {name}")
+        (Scope::Table { name, .. }, Privilege::Insert | Privilege::Update | Privilege::Delete) if granted => {
+            table(caller, name)?.require_writable()?
         }
         (Scope::Table { path, .. }, Privilege::Select) if path.len() > 1 => {
             refuse!("DENY SELECT hides whole columns only")
@@ -253,6 +258,15 @@ fn check_filter(caller: &Arc<Caller>, table: &Table, filter: &str) -> Result<()>
         RowFilter::compile(&[filter.to_owned()].into(), table, caller).map_err(|error| error.at("the row filter"))?;
     let is_read =
         |name: &String| compiled.columns.iter().any(|&column| table.layout.schema.field(column).name() == name);
+    if let Some(hidden) = caller
+        .access
+        .hidden_columns(&table.name)
+        .into_iter()
+        .find(is_read)
+        .filter(|_| !caller.access.is_administrator())
+    {
+        refuse!("the row filter: there is no column {hidden:?}");
+    }
     for protection in table.layout.protections.iter().filter(|protection| is_read(&protection.path[0])) {
         require_element(caller, &protection.element)?;
         if !protection.scheme.is_reversible() {

@@ -1,11 +1,15 @@
 //! Administration: users, roles, elements and grants.
 
+mod check;
 mod elements;
+mod explain;
 mod grants;
 mod keys;
 mod parse;
+mod policy;
 mod principals;
 mod show;
+mod xacml;
 
 use std::sync::Arc;
 
@@ -16,7 +20,7 @@ pub(super) use parse::{WORDS, parse, starts_statement};
 pub use show::show;
 use zeroize::Zeroizing;
 
-use super::{Caller, Outcome, Request};
+use super::{Caller, Outcome, Request, Rows};
 use crate::catalog::{Change, RecordId, State, Storage};
 use crate::error::refuse;
 use crate::{Error, Result};
@@ -26,6 +30,10 @@ pub enum Show {
     Columns(String),
     Elements,
     ApiKeys,
+    Access { table: String, user: Option<String> },
+    Policy,
+    Xacml { tables_only: bool },
+    Problems,
     Principals(PrincipalKind),
     Grants { of: Option<String> },
 }
@@ -52,6 +60,11 @@ pub enum Alteration {
         user: String,
         until: Option<i64>,
     },
+    ApplyPolicy {
+        script: Zeroizing<String>,
+        is_dry_run: bool,
+    },
+    ImportXacml(String),
     Drop {
         what: Droppable,
         name: String,
@@ -77,7 +90,9 @@ pub enum Droppable {
     Principal(PrincipalKind),
     Element,
     ApiKey,
-    Table,
+    Xacml,
+    /// With the kind that the statement names.
+    Table(&'static str),
 }
 
 /// `name = value` pairs. A value of NULL is `None`.
@@ -109,17 +124,21 @@ pub struct Terms {
 
 impl Show {
     pub fn table(&self) -> Option<&String> {
-        if let Self::Columns(table) = self { Some(table) } else { None }
+        if let Self::Columns(table) | Self::Access { table, .. } = self { Some(table) } else { None }
     }
 }
 
 impl Alteration {
     pub fn table(&self) -> Option<&String> {
         match self {
-            Self::Drop { what: Droppable::Table, name, .. }
+            Self::Drop { what: Droppable::Table(_), name, .. }
             | Self::Privileges { on: Object::Table { name, .. }, .. } => Some(name),
             _ => None,
         }
+    }
+
+    pub fn is_dry_run(&self) -> bool {
+        matches!(self, Self::ApplyPolicy { is_dry_run: true, .. })
     }
 
     /// The name of what it creates.
@@ -135,53 +154,73 @@ impl Alteration {
 type Decided = (Vec<Change>, String);
 
 pub fn describe(alteration: &Alteration) -> Result<Option<SchemaRef>> {
-    matches!(alteration, Alteration::CreateKey { .. }).then(|| Ok(keys::shown(None)?.schema)).transpose()
+    Ok(match alteration {
+        Alteration::CreateKey { .. } => Some(keys::shown(None)?.schema),
+        Alteration::ApplyPolicy { .. } => Some(policy::shown(Vec::new())?.schema),
+        _ => None,
+    })
 }
 
 /// The caller's rights are decided from the same state that the change is committed on.
 pub async fn change(alteration: &Alteration, request: &Request) -> Result<Outcome> {
     // Once before the write lock is taken too, so that those who may change nothing cannot hold up those who may.
-    authorize(alteration, &*request.caller().await?)?;
-    let (mut dropped, mut new_key) = (None, None);
-    let decide = |state: &Arc<State>| {
-        let caller = request.caller_in(state)?;
-        authorize(alteration, &caller)?;
-        match alteration {
-            Alteration::Create { kind, name, settings, if_absent } => {
-                principals::create(state, *kind, name, settings, *if_absent)
-            }
-            Alteration::AlterUser { name, settings } => principals::alter(state, name, settings),
-            Alteration::Roles { roles, members, give } => principals::assign(state, roles, members, *give),
-            Alteration::CreateElement { name, scheme, options, if_absent } => {
-                elements::create(state, name, scheme, options, *if_absent)
-            }
-            Alteration::CreateKey { name, user, until } => keys::create(state, name, user, *until, &mut new_key),
-            Alteration::Privileges { effect, privileges, on, grantees, terms } => {
-                grants::change(&caller, *effect, privileges, on, grantees, terms)
-            }
-            Alteration::Drop { what, name, if_present } => {
-                let exists = match what {
-                    Droppable::Principal(_) => state.policy.principal(name).is_some(),
-                    Droppable::Element => state.elements.contains_key(name),
-                    Droppable::ApiKey => state.api_keys.values().any(|key| key.name == *name),
-                    Droppable::Table => state.tables.contains_key(name),
-                };
-                match what {
-                    _ if *if_present && !exists => Ok((Vec::new(), format!("there is no {name} to drop"))),
-                    Droppable::Principal(kind) => principals::drop(state, *kind, name),
-                    Droppable::Element => elements::drop(state, name),
-                    Droppable::ApiKey => keys::drop(state, name),
-                    Droppable::Table => {
-                        dropped = state.tables.get(name).cloned();
-                        drop_table(&caller, name)
-                    }
-                }
+    let caller = request.caller().await?;
+    authorize(alteration, &caller)?;
+    let (mut result, mut dropped) = (None, None);
+    let message = if alteration.is_dry_run() {
+        decide(alteration, &caller, &mut result)?.1
+    } else {
+        let decide = |state: &Arc<State>| {
+            let caller = request.caller_in(state)?;
+            authorize(alteration, &caller)?;
+            dropped = alteration
+                .table()
+                .filter(|_| matches!(alteration, Alteration::Drop { .. }))
+                .and_then(|name| state.tables.get(name).cloned());
+            decide(alteration, &caller, &mut result)
+        };
+        request.activity.commit(decide).await?
+    };
+    request.services.tables.delete(dropped.iter().flat_map(|table| table.all_paths()))?;
+    Ok(result.map_or(message.into(), Outcome::Rows))
+}
+
+/// `result` gets the rows of a statement that has some.
+fn decide(alteration: &Alteration, caller: &Arc<Caller>, result: &mut Option<Rows>) -> Result<Decided> {
+    let state = &caller.state;
+    match alteration {
+        Alteration::Create { kind, name, settings, if_absent } => {
+            principals::create(state, *kind, name, settings, *if_absent)
+        }
+        Alteration::AlterUser { name, settings } => principals::alter(state, name, settings),
+        Alteration::Roles { roles, members, give } => principals::assign(state, roles, members, *give),
+        Alteration::CreateElement { name, scheme, options, if_absent } => {
+            elements::create(state, name, scheme, options, *if_absent)
+        }
+        Alteration::CreateKey { name, user, until } => keys::create(state, name, user, *until, result),
+        Alteration::Privileges { effect, privileges, on, grantees, terms } => {
+            grants::change(caller, *effect, privileges, on, grantees, terms)
+        }
+        Alteration::ApplyPolicy { script, .. } => tokio::task::block_in_place(|| policy::apply(caller, script, result)),
+        Alteration::ImportXacml(xml) => xacml::import(state, xml),
+        Alteration::Drop { what, name, if_present } => {
+            let exists = match what {
+                Droppable::Principal(_) => state.policy.principal(name).is_some(),
+                Droppable::Element => state.elements.contains_key(name),
+                Droppable::ApiKey => state.api_keys.values().any(|key| key.name == *name),
+                Droppable::Xacml => state.policy.xacml.contains_key(name),
+                Droppable::Table(_) => state.tables.contains_key(name),
+            };
+            match what {
+                _ if *if_present && !exists => Ok((Vec::new(), format!("there is no {name} to drop"))),
+                Droppable::Principal(kind) => principals::drop(state, *kind, name),
+                Droppable::Element => elements::drop(state, name),
+                Droppable::ApiKey => keys::drop(state, name),
+                Droppable::Xacml => xacml::detach(state, name),
+                Droppable::Table(kind) => drop_table(caller, kind, name),
             }
         }
-    };
-    let message = request.activity.commit(decide).await?;
-    request.services.tables.delete(dropped.iter().flat_map(|table| table.all_files()))?;
-    Ok(new_key.map_or(message.into(), Outcome::Rows))
+    }
 }
 
 /// A GRANT's finer checks depend on what it names.
@@ -193,30 +232,31 @@ fn authorize(alteration: &Alteration, caller: &Caller) -> Result<()> {
         {
             Ok(())
         }
-        _ if alteration.table().is_some_and(|table| owns(caller, table)) => Ok(()),
-        Alteration::Drop { what: Droppable::Table, name, if_present: true }
-            if caller.access.may_create() && !caller.state.tables.contains_key(name) =>
+        Alteration::Drop { what: Droppable::Table(_), name, .. }
+            if !caller.state.tables.contains_key(name) && caller.access.may_create(name) =>
         {
             Ok(())
         }
+        Alteration::Drop { what: Droppable::Table(_), name, .. } => caller.table_for(Privilege::Drop, name).map(drop),
+        Alteration::Privileges { on: Object::Table { name, .. }, .. } if caller.owns(name) => Ok(()),
         Alteration::Privileges { .. } if administers_something() => Ok(()),
         _ => require_administrator(caller),
     }
 }
 
-/// Losing CREATE takes the owner's powers with it.
-pub fn owns(caller: &Caller, table: &str) -> bool {
-    caller.access.may_create()
-        && caller.state.tables.get(table).is_some_and(|table| table.owner.as_ref() == Some(&caller.name))
-}
-
-fn drop_table(caller: &Caller, name: &str) -> Result<Decided> {
-    if matches!(caller.state.tables.get(name).ok_or_else(|| caller.no_table(name))?.storage, Storage::Audit) {
+fn drop_table(caller: &Caller, kind: &str, name: &str) -> Result<Decided> {
+    let table = caller.state.tables.get(name).ok_or_else(|| caller.no_table(name))?;
+    let found = if table.definition.is_some() { table.kind() } else { "table" };
+    if matches!(table.storage, Storage::Audit) {
         refuse!("the table {name} is built in");
+    } else if found != kind {
+        refuse!("{name} is a {found}; use DROP {}", found.to_uppercase());
+    } else if let Some(view) = caller.state.dependents(name).next() {
+        refuse!("{} uses {name}; drop that first", caller.name_of_view(view));
     }
     let grants = caller.state.policy.grants().filter(|grant| grant.key.scope.is_in_table(name));
     let records = grants.map(|grant| RecordId::Grant(grant.clone())).chain([RecordId::Table(name.to_owned())]);
-    Ok((records.map(Change::Remove).collect(), format!("dropped the table {name}")))
+    Ok((records.map(Change::Remove).collect(), format!("dropped the {kind} {name}")))
 }
 
 fn require_administrator(caller: &Caller) -> Result<()> {

@@ -1,7 +1,5 @@
 //! The grammar of the administrative statements.
 
-use std::str::FromStr;
-
 use arrow::compute::kernels::cast_utils::string_to_datetime;
 use cloakroom_policies::{Effect, PrincipalKind, Privilege};
 use cloakroom_tokens::Mask;
@@ -13,10 +11,9 @@ use super::{Alteration, Droppable, Object, Options, Settings, Show, Terms};
 use crate::sql::nesting::check_depth;
 use crate::sql::script::spell;
 use crate::sql::statement::Kind;
+use crate::sql::words::{Parsed, Words};
 
-type Parsed<T> = Result<T, ParserError>;
-
-const PRIVILEGES: [(&str, Privilege); 9] = [
+const PRIVILEGES: [(&str, Privilege); 11] = [
     ("select", Privilege::Select),
     ("reveal", Privilege::Reveal),
     ("tokenize", Privilege::Tokenize),
@@ -26,25 +23,25 @@ const PRIVILEGES: [(&str, Privilege); 9] = [
     ("update", Privilege::Update),
     ("delete", Privilege::Delete),
     ("create", Privilege::Create),
+    ("alter", Privilege::Alter),
+    ("drop", Privilege::Drop),
 ];
 
 /// Our keywords that may not be the parser's.
 pub const WORDS: &str = "admin age api bucket disable element elements enable grants hash keys lookup masked quota redact \
-                         reveal roles shift tokenize unlimited until users";
+                         reveal roles shift tokenize unlimited until users access dry protected run ttl xacml _acl _expires";
 
 /// Words that would be read as privileges, now or in a later release, so no role may have them as its name.
-pub const PRIVILEGE_WORDS: [&str; 12] =
-    ["select", "reveal", "tokenize", "lookup", "admin", "insert", "update", "delete", "create", "all", "role", "deny"];
+pub const PRIVILEGE_WORDS: [&str; 14] = [
+    "select", "reveal", "tokenize", "lookup", "admin", "insert", "update", "delete", "create", "alter", "drop", "all",
+    "role", "deny",
+];
 
-pub fn starts_statement(parser: &Parser) -> bool {
-    let word = |at| word_at(parser, at).unwrap_or_default();
-    matches!(
-        (word(0).as_str(), word(1).as_str()),
-        ("grant" | "deny" | "revoke" | "show" | "describe" | "desc", _)
-            | ("create" | "drop", "user" | "role" | "element" | "api")
-            | ("alter", "user")
-            | ("drop", "table")
-    )
+pub fn starts_statement(opening: &str) -> bool {
+    let starts = "grant,deny,revoke,show,describe,desc,alter user,explain access,apply policy,check policy,import xacml,create user,\
+                  create role,create element,create api,drop user,drop role,drop element,drop api,drop table,drop view,\
+                  drop materialized view,drop xacml";
+    starts.split(',').any(|start| opening.strip_prefix(start).is_some_and(|rest| rest.starts_with(' ')))
 }
 
 pub fn parse(parser: &mut Parser) -> Parsed<Kind> {
@@ -52,6 +49,18 @@ pub fn parse(parser: &mut Parser) -> Parsed<Kind> {
     let alteration = match words.next_word()?.as_str() {
         "show" => return words.show().map(Kind::Show),
         "describe" | "desc" => return Ok(Kind::Show(Show::Columns(words.table()?))),
+        "check" => return words.expect("policy").map(|()| Kind::Show(Show::Problems)),
+        "explain" => {
+            let table = words.expect("access to").and_then(|()| words.table())?;
+            return Ok(Kind::Show(Show::Access { table, user: words.take("for").then(|| words.name()).transpose()? }));
+        }
+        "apply" => {
+            let script = words.expect("policy").and_then(|()| words.text("a script in single quotes"))?;
+            Alteration::ApplyPolicy { script, is_dry_run: words.take("dry run") }
+        }
+        "import" => Alteration::ImportXacml(
+            words.expect("xacml").and_then(|()| words.text("XML in single quotes"))?.to_string(),
+        ),
         "create" => words.create()?,
         "alter" => words
             .expect("user")
@@ -64,27 +73,19 @@ pub fn parse(parser: &mut Parser) -> Parsed<Kind> {
     Ok(Kind::Change(Box::new(alteration)))
 }
 
-fn word_at(parser: &Parser, at: usize) -> Option<String> {
-    match parser.peek_nth_token(at).token {
-        Token::Word(word) if word.quote_style.is_none() => Some(word.value.to_lowercase()),
-        _ => None,
-    }
-}
-
-/// Most of our keywords are not the parser's, so they are matched as words.
-struct Words<'a, 'b>(&'a mut Parser<'b>);
-
 impl Words<'_, '_> {
     fn show(&mut self) -> Parsed<Show> {
         Ok(match () {
             _ if self.take("tables") => Show::Tables,
             _ if self.take("elements") => Show::Elements,
+            _ if self.take("policy as xacml") => Show::Xacml { tables_only: self.take("tables only") },
+            _ if self.take("policy") => Show::Policy,
             _ if self.take("api keys") => Show::ApiKeys,
             _ if self.take("users") => Show::Principals(PrincipalKind::User),
             _ if self.take("roles") => Show::Principals(PrincipalKind::Role),
             _ if self.take("columns from") => Show::Columns(self.table()?),
             _ if self.take("grants") => Show::Grants { of: self.take("for").then(|| self.name()).transpose()? },
-            _ => return self.expected("TABLES, COLUMNS FROM, ELEMENTS, USERS, ROLES, API KEYS or GRANTS"),
+            _ => return self.expected("TABLES, COLUMNS FROM, ELEMENTS, USERS, ROLES, API KEYS, GRANTS or POLICY"),
         })
     }
 
@@ -122,9 +123,22 @@ impl Words<'_, '_> {
             "role" => Droppable::Principal(PrincipalKind::Role),
             "element" => Droppable::Element,
             "api" => self.expect("key").map(|()| Droppable::ApiKey)?,
-            _ => Droppable::Table,
+            "xacml" => {
+                return Ok(Alteration::Drop {
+                    what: Droppable::Xacml,
+                    if_present: self.take("if exists"),
+                    name: self.text("the policy's id in single quotes")?.to_string(),
+                });
+            }
+            "view" => Droppable::Table("view"),
+            "materialized" => self.expect("view").map(|()| Droppable::Table("materialized view"))?,
+            _ => Droppable::Table("table"),
         };
-        Ok(Alteration::Drop { what, if_present: self.take("if exists"), name: self.name()? })
+        Ok(Alteration::Drop {
+            what,
+            if_present: self.take("if exists"),
+            name: if matches!(what, Droppable::Table(_)) { self.table()? } else { self.name()? },
+        })
     }
 
     fn settings(&mut self) -> Parsed<Settings> {
@@ -196,8 +210,7 @@ impl Words<'_, '_> {
     fn privileges(&mut self, effect: Option<Effect>) -> Parsed<Alteration> {
         let preposition = if effect.is_some() { "to" } else { "from" };
         let lifts_denial = effect.is_none() && self.take("deny");
-        let is_role =
-            self.take("role") || word_at(self.0, 0).is_none_or(|word| !PRIVILEGE_WORDS.contains(&word.as_str()));
+        let is_role = self.take("role") || self.word_at(0).is_none_or(|word| !PRIVILEGE_WORDS.contains(&word.as_str()));
         if is_role && !lifts_denial && effect != Some(Effect::Deny) {
             let roles = self.list(Self::name)?;
             self.expect(preposition)?;
@@ -205,7 +218,9 @@ impl Words<'_, '_> {
         }
         let privileges = self.list(|words| match PRIVILEGES.iter().find(|(word, _)| words.take(word)) {
             Some((_, privilege)) => Ok(*privilege),
-            None => words.expected("SELECT, REVEAL, TOKENIZE, LOOKUP, INSERT, UPDATE, DELETE, CREATE or ADMIN"),
+            None => {
+                words.expected("SELECT, REVEAL, TOKENIZE, LOOKUP, INSERT, UPDATE, DELETE, ALTER, DROP, CREATE or ADMIN")
+            }
         })?;
         let on = match () {
             _ if self.take("on element") => Object::Element(self.name()?),
@@ -235,10 +250,10 @@ impl Words<'_, '_> {
         let mut terms = Terms::default();
         loop {
             if terms.row_filter.is_none() && self.take("where") {
-                let (start, filter) = (self.0.index(), self.0.parse_expr()?);
-                check_depth(&filter).map_err(|_| ParserError::RecursionLimitExceeded)?;
-                terms.row_filter =
-                    Some(spell(&(start..self.0.index()).map(|at| self.0.token_at(at).clone()).collect::<Vec<_>>()));
+                let filter = self.span(|parser| {
+                    check_depth(&parser.parse_expr()?).map_err(|_| ParserError::RecursionLimitExceeded)
+                })?;
+                terms.row_filter = Some(spell(&filter));
             } else if terms.mask.is_none() && self.take("masked with") {
                 terms.mask = Some(self.mask()?);
             } else if terms.until.is_none() && self.take("until") {
@@ -273,60 +288,5 @@ impl Words<'_, '_> {
             }
         };
         self.0.expect_token(&Token::RParen).map(|_| mask)
-    }
-
-    fn table(&mut self) -> Parsed<String> {
-        let _optional = self.take("table");
-        self.name()
-    }
-
-    fn name(&mut self) -> Parsed<String> {
-        Ok(self.0.parse_identifier()?.value.to_lowercase())
-    }
-
-    fn number<T: FromStr>(&mut self, expected: &str) -> Parsed<T> {
-        let token = self.0.next_token();
-        let number = if let Token::Number(digits, _) = &token.token { digits.parse().ok() } else { None };
-        number.map_or_else(|| self.0.expected(expected, token), Ok)
-    }
-
-    fn text(&mut self, expected: &str) -> Parsed<Zeroizing<String>> {
-        let token = self.0.next_token();
-        if let Token::SingleQuotedString(text) = token.token {
-            Ok(text.into())
-        } else {
-            self.0.expected(expected, token)
-        }
-    }
-
-    fn list<T>(&mut self, mut item: impl FnMut(&mut Self) -> Parsed<T>) -> Parsed<Vec<T>> {
-        let mut items = vec![item(self)?];
-        while self.0.consume_token(&Token::Comma) {
-            items.push(item(self)?);
-        }
-        Ok(items)
-    }
-
-    /// Takes all the words of `phrase`, or none.
-    fn take(&mut self, phrase: &str) -> bool {
-        let found = phrase.split(' ').enumerate().all(|(at, word)| word_at(self.0, at).as_deref() == Some(word));
-        if found {
-            phrase.split(' ').for_each(|_| self.0.advance_token());
-        }
-        found
-    }
-
-    fn expect(&mut self, phrase: &str) -> Parsed<()> {
-        if self.take(phrase) { Ok(()) } else { self.expected(&phrase.to_uppercase()) }
-    }
-
-    fn next_word(&mut self) -> Parsed<String> {
-        let word = word_at(self.0, 0).map_or_else(|| self.expected("a keyword"), Ok)?;
-        self.0.advance_token();
-        Ok(word)
-    }
-
-    fn expected<T>(&self, what: &str) -> Parsed<T> {
-        self.0.expected(what, self.0.peek_token())
     }
 }

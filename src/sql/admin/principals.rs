@@ -38,18 +38,32 @@ pub fn alter(state: &State, name: &str, settings: &Settings) -> Result<Decided> 
 /// Its grants, keys, memberships and ownerships go too, so that a later namesake inherits nothing.
 pub fn drop(state: &State, kind: PrincipalKind, name: &str) -> Result<Decided> {
     find(state, name, Some(kind))?;
+    require_no_acl(state, name)?;
     let grants = state.policy.grants_to(name).map(|grant| RecordId::Grant(grant.clone()));
     let mut changes: Vec<Change> = grants.chain([RecordId::Principal(name.to_owned())]).map(Change::Remove).collect();
     let keys = state.api_keys.values().filter(|key| key.user == name);
     changes.extend(keys.map(|key| Change::Remove(RecordId::ApiKey(key.id.clone()))));
     let owned = state.tables.values().filter(|table| table.owner.as_deref() == Some(name));
-    changes
-        .extend(owned.map(|table| Change::Put(Record::Table(Arc::new(Table { owner: None, ..Table::clone(table) })))));
+    changes.extend(owned.map(|table| {
+        Change::Put(Record::Table(Arc::new(Table { owner: Some(String::new()), ..Table::clone(table) })))
+    }));
     for mut member in state.policy.principals().filter(|member| member.roles.contains(name)).cloned() {
         member.roles.remove(name);
         changes.push(put(member));
     }
     Ok((changes, format!("dropped the {} {name}", noun(kind))))
+}
+
+/// A later namesake would see those rows.
+pub fn require_no_acl(state: &State, name: &str) -> Result<()> {
+    let names_it = |table: &&Arc<Table>| {
+        table.files().iter().flat_map(|file| &file.overrides).any(|overrides| overrides.roles.contains(name))
+    };
+    state
+        .tables
+        .values()
+        .find(names_it)
+        .map_or(Ok(()), |table| refuse!("an _acl in {} names {name}; change that first", table.name))
 }
 
 pub fn assign(state: &State, roles: &[String], members: &[String], give: bool) -> Result<Decided> {
@@ -89,7 +103,7 @@ impl Settings {
     }
 }
 
-fn with_settings(mut user: Principal, settings: &Settings) -> Result<Principal> {
+pub fn with_settings(mut user: Principal, settings: &Settings) -> Result<Principal> {
     if let Some(password) = &settings.password {
         user.password = Some(tokio::task::block_in_place(|| hash_password(password))?);
     }

@@ -3,19 +3,21 @@
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, RecordBatch, StringArray};
+use arrow::datatypes::FieldRef;
 use cloakroom_policies::{self as policies, Grant, Principal, Privilege, Scope};
 use cloakroom_tokens::Mask;
 
 use super::elements::columns_of;
-use super::{Show, principals, require_administrator};
+use super::{Show, check, explain, policy, principals, require_administrator, xacml};
 use crate::Result;
 use crate::catalog::{ApiKey, Storage};
+use crate::sql::source::shown_schema;
 use crate::sql::view::{ColumnView, LeafView, TableView};
-use crate::sql::{Caller, Rows};
+use crate::sql::{Caller, ELEMENT_KEY, Rows, SHOWN_AS_KEY};
 
-type Row<const N: usize> = [Option<String>; N];
+pub type Row<const N: usize> = [Option<String>; N];
 
-pub fn show(what: &Show, caller: &Caller) -> Result<Rows> {
+pub fn show(what: &Show, caller: &Arc<Caller>) -> Result<Rows> {
     let (state, is_administrator) = (&caller.state, caller.access.is_administrator());
     match what {
         Show::Tables => {
@@ -23,13 +25,27 @@ pub fn show(what: &Show, caller: &Caller) -> Result<Rows> {
                 .tables
                 .values()
                 .filter(|table| caller.lists(table) || (is_administrator && !matches!(table.storage, Storage::Audit)));
-            let kind = |storage: &Storage| match storage {
-                Storage::Stored(_) => "stored".to_owned(),
-                Storage::Attached(_) => "attached".to_owned(),
-                Storage::Audit => "built in".to_owned(),
-            };
-            rows(["table", "kind"], visible.map(|table| [Some(table.name.clone()), Some(kind(&table.storage))]))
+            rows(["table", "kind"], visible.map(|table| [Some(table.name.clone()), Some(table.kind().to_owned())]))
         }
+        Show::Columns(view) if matches!(caller.table(view)?.0.storage, Storage::View) => {
+            let row = |field: &FieldRef| {
+                let [element, shown] = [ELEMENT_KEY, SHOWN_AS_KEY].map(|key| field.metadata().get(key).cloned());
+                [
+                    Some(field.name().clone()),
+                    Some(field.data_type().to_string()),
+                    element,
+                    shown.or_else(|| (!field.data_type().is_nested()).then(|| "clear".into())),
+                ]
+            };
+            rows(["column", "type", "element", "shown_as"], shown_schema(caller, view)?.fields().iter().map(row))
+        }
+        Show::Access { table, user } => explain::access(caller, table, user.as_deref()),
+        Show::Policy => require_administrator(caller)
+            .and_then(|()| rows(["statement"], policy::export(state).into_iter().map(|line| [Some(line)]))),
+        Show::Xacml { tables_only } => require_administrator(caller)
+            .and_then(|()| rows(["xacml"], [[Some(xacml::export(state, *tables_only)?)]].into_iter())),
+        Show::Problems => require_administrator(caller)
+            .and_then(|()| rows(["grantee", "grant", "problem"], check::problems(caller)?.into_iter())),
         Show::Columns(table) => {
             let columns = TableView::new(caller, table)?.columns.iter().map(describe).collect::<Result<Vec<_>>>()?;
             rows(["column", "type", "element", "shown_as"], columns.into_iter().flatten())
@@ -149,7 +165,7 @@ fn grant_row(Grant { key, mask, until }: &Grant<Mask>, in_full: bool) -> Row<8> 
     ]
 }
 
-fn moment(seconds: i64) -> Option<String> {
+pub fn moment(seconds: i64) -> Option<String> {
     Some(chrono::DateTime::from_timestamp(seconds, 0)?.format("%Y-%m-%dT%H:%M:%SZ").to_string())
 }
 
@@ -167,19 +183,20 @@ fn settings(user: &Principal) -> impl Iterator<Item = String> {
 }
 
 /// Without the column that `shift` goes by, which may be hidden.
-fn mask_name(mask: &Mask) -> String {
+pub fn mask_name(mask: &Mask) -> String {
     if let Mask::Shift { days, .. } = mask { format!("shift({days})") } else { mask.to_string() }
+}
+
+pub fn shown_as(leaf: &LeafView) -> String {
+    leaf.revealed.as_ref().map_or("token".to_owned(), |revealed| {
+        let rows = if revealed.rows == policies::Rows::All { "" } else { ", NULL on some rows" };
+        revealed.mask.as_ref().map_or("clear".into(), |mask| format!("mask {}", mask_name(mask))) + rows
+    })
 }
 
 /// A row for the column, and one for each protected leaf inside it.
 fn describe(column: &ColumnView) -> Result<Vec<Row<4>>> {
-    let protection = |leaf: &LeafView| {
-        let shown = leaf.revealed.as_ref().map_or("token".to_owned(), |revealed| {
-            let rows = if revealed.rows == policies::Rows::All { "" } else { ", NULL on some rows" };
-            revealed.mask.as_ref().map_or("clear".into(), |mask| format!("mask {}", mask_name(mask))) + rows
-        });
-        [Some(leaf.step.element.name().to_owned()), Some(shown)]
-    };
+    let protection = |leaf: &LeafView| [Some(leaf.step.element.name().to_owned()), Some(shown_as(leaf))];
     let is_whole = |leaf: &&LeafView| leaf.step.leaf.path.len() == 1;
     let [element, shown] = column
         .leaves

@@ -220,6 +220,7 @@ impl Guard<'_> {
             path: Vec::new(),
             element,
             seen: Seen::OpenToken,
+            source: None,
             lookup: false,
             has_twin: false,
         })))

@@ -1,5 +1,6 @@
 use std::sync::Arc;
 
+use arrow::datatypes::DataType;
 use cloakroom_tokens::Element;
 use datafusion::common::{Column, DFSchemaRef, DataFusionError, Result};
 use datafusion::logical_expr::Expr;
@@ -15,6 +16,8 @@ pub struct Mark {
     pub path: Vec<String>,
     pub element: Arc<Element>,
     pub seen: Seen,
+    /// The type that its tokens reveal to, where that is known.
+    pub source: Option<DataType>,
     /// Whether the caller has LOOKUP on the column.
     pub lookup: bool,
     /// Whether the column has a twin beside it, with its token.
@@ -73,7 +76,14 @@ pub fn merge(alternatives: Vec<Marks>, what: &str) -> Result<Marks> {
         match alternatives.iter().map(partner).collect::<Option<Vec<Mark>>>() {
             Some(all) if at == 0 => {
                 let seen = if token_in(&all).is_some() { Seen::Token } else { mark.seen };
-                merged.push(Mark { seen, lookup: all.iter().all(|mark| mark.lookup), has_twin: false, ..mark.clone() });
+                let source = mark.source.clone().filter(|_| all.iter().all(|other| other.source == mark.source));
+                merged.push(Mark {
+                    seen,
+                    source,
+                    lookup: all.iter().all(|mark| mark.lookup),
+                    has_twin: false,
+                    ..mark.clone()
+                });
             }
             None if mark.seen == Seen::Token => {
                 return Err(misuse(mark, &format!("{what} would mix them with other values")));

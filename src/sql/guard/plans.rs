@@ -14,6 +14,7 @@ use super::Guard;
 use super::compare::Operand;
 use super::marks::*;
 use crate::sql::barrier::Barrier;
+use crate::sql::view_barrier::ViewBarrier;
 
 /// A plan, and the marks of each of its columns.
 pub type Checked = (LogicalPlan, Vec<Marks>);
@@ -77,6 +78,11 @@ impl Guard<'_> {
         };
         let all: Option<Vec<Marks>> = match provider.downcast_ref::<Barrier>() {
             Some(barrier) => Some(barrier.outputs().iter().map(|output| output.marks.clone()).collect()),
+            None if let Some(view) = provider.downcast_ref::<ViewBarrier>() => {
+                self.lookups.extend(view.lookups.clone());
+                self.detokenizes |= view.detokenizes;
+                Some(view.marks.clone())
+            }
             None => provider.downcast_ref().and_then(recursive),
         };
         if !scan.filters.is_empty() || scan.projection.is_some() {

@@ -14,14 +14,13 @@ use arrow::datatypes::{DataType, Int64Type};
 use datafusion::catalog::TableProvider;
 use datafusion::logical_expr::ScalarUDF;
 use datafusion::sql::sqlparser::ast;
-use datafusion::sql::sqlparser::tokenizer::Token;
 pub use rewrite::column_name;
 pub use tables::visible_tables;
 pub use types::postgres_type;
 
 use super::Caller;
 use super::functions::{self, Function, Role};
-use super::statement::Query;
+use super::statement::{self, Query};
 use crate::Result;
 
 /// What clients are told, and so which queries they send.
@@ -32,11 +31,7 @@ pub fn is_relation(name: &str) -> bool {
 }
 
 pub(super) fn is_on_catalog(query: &Query, caller: &Caller) -> bool {
-    let words = || {
-        query.tokens.iter().filter_map(|token| {
-            if let Token::Word(word) = &token.token { Some(word.value.to_lowercase()) } else { None }
-        })
-    };
+    let words = || statement::words(&query.tokens);
     let is_bare = |name: &String| name.starts_with("pg_") && is_relation(name) && caller.table(name).is_err();
     let asks_about_server = |word: String| rewrite::constant(&word).is_some();
     words().any(|word| word == "pg_catalog" || word == "information_schema")
@@ -45,7 +40,7 @@ pub(super) fn is_on_catalog(query: &Query, caller: &Caller) -> bool {
 }
 
 /// Rewrites the query, and makes the tables that it then names.
-pub(super) fn adapt(query: &mut ast::Query, caller: &Caller) -> Result<Vec<(String, Arc<dyn TableProvider>)>> {
+pub(super) fn adapt(query: &mut ast::Query, caller: &Arc<Caller>) -> Result<Vec<(String, Arc<dyn TableProvider>)>> {
     let catalog = tables::Catalog::new(caller);
     rewrite::to_engine_dialect(query, &catalog)?;
     super::query::relations(query)

@@ -12,7 +12,7 @@ use datafusion::sql::sqlparser::ast::*;
 use super::POSTGRES_VERSION;
 use super::tables::{Catalog, is_always_empty};
 use crate::sql::engine::{CATALOG, SCHEMA};
-use crate::sql::statement::{parse_query, parse_whole, parser, tokenize};
+use crate::sql::statement::{parse_expr, parse_query, tokenize};
 use crate::{Error, Result};
 
 /// Between a column's name and what makes it unique, which the engine requires and PostgreSQL does not.
@@ -37,7 +37,9 @@ pub fn constant(function: &str) -> Option<String> {
         "current_database" | "current_catalog" | "pg_get_userbyid" => format!("'{CATALOG}'"),
         "pg_encoding_to_char" => "'UTF8'".into(),
         "session_user" => "current_user".into(),
-        "pg_table_is_visible" | "pg_type_is_visible" | "pg_function_is_visible" => "true".into(),
+        "pg_table_is_visible" | "pg_type_is_visible" | "pg_function_is_visible" | "has_database_privilege" => {
+            "true".into()
+        }
         "pg_is_in_recovery" => "false".into(),
         "obj_description"
         | "col_description"
@@ -50,6 +52,7 @@ pub fn constant(function: &str) -> Option<String> {
         | "pg_get_serial_sequence"
         | "pg_table_size"
         | "pg_size_pretty"
+        | "pg_database_size"
         | "pg_collation_is_visible"
         | "pg_advisory_unlock_all" => "NULL".into(),
         _ => return None,
@@ -108,11 +111,11 @@ impl Rewriter<'_> {
                 Some(Expr::CompoundIdentifier(parts[parts.len() - 2..].to_vec()))
             }
             Expr::Identifier(name) if name.quote_style.is_none() && name.value == "current_schema" => {
-                constant(&name.value).map(|sql| parse(&sql)).transpose()?
+                constant(&name.value).map(|sql| parse_expr(&sql)).transpose()?
             }
             Expr::Collate { expr, .. } => Some(*expr.clone()),
             Expr::BinaryOp { left, op: BinaryOperator::PGCustomBinaryOperator(name), right } => {
-                let Expr::BinaryOp { op, .. } = parse(&format!("a {} b", name.last().map_or("", String::as_str)))?
+                let Expr::BinaryOp { op, .. } = parse_expr(&format!("a {} b", name.last().map_or("", String::as_str)))?
                 else {
                     return Ok(None);
                 };
@@ -140,7 +143,7 @@ impl Rewriter<'_> {
                     ("array", FunctionArguments::Subquery(_)) => Some(null()),
                     // Its arguments are lists of options and privileges, which are all NULL here.
                     ("array_to_string" | "array_length", _) => Some(null()),
-                    _ => constant(&name).map(|sql| parse(&sql)).transpose()?,
+                    _ => constant(&name).map(|sql| parse_expr(&sql)).transpose()?,
                 }
             }
             _ => None,
@@ -297,10 +300,6 @@ fn last_name(name: &ObjectName) -> String {
 
 fn null() -> Expr {
     Expr::value(Value::Null)
-}
-
-fn parse(sql: &str) -> Result<Expr> {
-    parse_whole(parser(tokenize(sql)?), |parser| parser.parse_expr())
 }
 
 fn stop_at_error(result: Result<()>) -> ControlFlow<Error> {

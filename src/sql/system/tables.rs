@@ -11,10 +11,10 @@ use serde_json::{Map, Value, json};
 
 use super::types::{TYPES, postgres_type, precision_and_scale, spell};
 use crate::Result;
-use crate::catalog::Table;
+use crate::catalog::{Storage, Table};
 use crate::sql::Caller;
 use crate::sql::engine::{CATALOG, SCHEMA};
-use crate::sql::view::TableView;
+use crate::sql::source::shown_schema;
 
 const PUBLIC: i64 = 2200;
 const PG_CATALOG: i64 = 11;
@@ -23,7 +23,7 @@ const OWNER: i64 = 10;
 const FIRST_ID: i64 = 16384;
 
 /// Each table's columns. `name=value` has that value unless a row gives another, `name#` is a number, and `name` is text.
-const COLUMNS: [(&str, &str); 12] = [
+const COLUMNS: [(&str, &str); 13] = [
     ("pg_namespace", "oid# nspname nspowner=10 nspacl"),
     (
         "pg_class",
@@ -50,12 +50,14 @@ const COLUMNS: [(&str, &str); 12] = [
     ),
     (
         "pg_roles",
-        "oid=10 rolname rolsuper=false rolinherit=true rolcreaterole=false rolcreatedb=false rolcanlogin=true",
+        "oid=10 rolname rolsuper=false rolinherit=true rolcreaterole=false rolcreatedb=false rolcanlogin=true \
+         rolconnlimit=-1 rolvaliduntil rolreplication=false rolbypassrls=false",
     ),
     (
         "pg_tables",
         "schemaname tablename tableowner tablespace hasindexes=false hasrules=false hastriggers=false rowsecurity=false",
     ),
+    ("pg_tablespace", "oid=0 spcname spcowner=10"),
     ("pg_views", "schemaname viewname viewowner definition"),
     ("information_schema.schemata", "catalog_name schema_name schema_owner"),
     ("information_schema.tables", "table_catalog table_schema table_name table_type"),
@@ -72,7 +74,7 @@ const ALWAYS_EMPTY: &str = "\
     pg_am pg_attrdef pg_auth_members pg_collation pg_constraint pg_depend pg_description pg_enum pg_extension \
     pg_foreign_server pg_foreign_table pg_index pg_indexes pg_inherits pg_matviews pg_opclass pg_partitioned_table pg_policy \
     pg_proc pg_publication pg_publication_namespace pg_publication_rel pg_range pg_rewrite pg_sequence pg_sequences \
-    pg_shdescription pg_statistic_ext pg_tablespace pg_trigger information_schema.constraint_column_usage \
+    pg_shdescription pg_statistic_ext pg_trigger information_schema.constraint_column_usage \
     information_schema.key_column_usage information_schema.referential_constraints information_schema.routines \
     information_schema.table_constraints";
 
@@ -85,19 +87,25 @@ pub fn is_always_empty(name: &str) -> bool {
 }
 
 /// Each table that the caller may select, with its columns as they see them.
-pub fn visible_tables(caller: &Caller) -> Result<Vec<(Arc<Table>, Schema)>> {
+pub fn visible_tables(caller: &Arc<Caller>) -> Result<Vec<(Arc<Table>, Schema)>> {
     let listed = caller.state.tables.values().filter(|table| caller.lists(table));
-    listed.map(|table| Ok((Arc::clone(table), TableView::new(caller, &table.name)?.shown_schema()?))).collect()
+    listed.map(|table| Ok((Arc::clone(table), listed_columns(caller, table)?))).collect()
+}
+
+/// A view that this caller cannot use has no columns, and does not spoil the list.
+fn listed_columns(caller: &Arc<Caller>, table: &Table) -> Result<Schema> {
+    shown_schema(caller, &table.name)
+        .or_else(|error| if table.definition.is_some() { Ok(Schema::empty()) } else { Err(error) })
 }
 
 pub struct Catalog<'a> {
-    caller: &'a Caller,
+    caller: &'a Arc<Caller>,
     /// By id, which comes from the table's own, so that it is the same in a client's next query.
     tables: BTreeMap<i64, &'a Table>,
 }
 
 impl<'a> Catalog<'a> {
-    pub fn new(caller: &'a Caller) -> Self {
+    pub fn new(caller: &'a Arc<Caller>) -> Self {
         let mut tables = BTreeMap::new();
         for table in caller.state.tables.values().filter(|table| caller.lists(table)) {
             let wanted =
@@ -124,13 +132,17 @@ impl<'a> Catalog<'a> {
         Ok(match name {
             "pg_namespace" => schemas.map(|(id, name)| json!({"oid": id, "nspname": name})).into(),
             "information_schema.schemata" => schemas.map(|(_, name)| json!({"catalog_name": CATALOG, "schema_name": name})).into(),
+            "pg_tablespace" => vec![json!({"spcname": "pg_default"})],
             "pg_database" => vec![json!({"datname": CATALOG})],
             "pg_roles" => vec![json!({"oid": OWNER, "rolname": self.caller.name})],
-            "pg_class" => each_table(&|id, table| json!({"oid": id, "relname": table.name, "relkind": "r"})),
-            "pg_tables" => each_table(&|_, table| json!({"schemaname": SCHEMA, "tablename": table.name, "tableowner": CATALOG})),
+            "pg_class" => each_table(&|id, table| json!({"oid": id, "relname": table.name, "relkind": if table.definition.is_none() { "r" } else if is_view(table) { "v" } else { "m" }})),
+            "pg_tables" => self.tables.values().filter(|table| !is_view(table)).map(|table| json!({"schemaname": SCHEMA, "tablename": table.name, "tableowner": CATALOG})).collect(),
             "information_schema.tables" => each_table(&|_, table| {
-                json!({"table_catalog": CATALOG, "table_schema": SCHEMA, "table_name": table.name, "table_type": "BASE TABLE"})
+                json!({"table_catalog": CATALOG, "table_schema": SCHEMA, "table_name": table.name, "table_type": if is_view(table) { "VIEW" } else { "BASE TABLE" }})
             }),
+            "pg_views" | "information_schema.views" => self.tables.values().filter(|table| is_view(table)).map(|view| {
+                json!({"schemaname": SCHEMA, "viewname": view.name, "table_catalog": CATALOG, "table_schema": SCHEMA, "table_name": view.name})
+            }).collect(),
             "pg_type" => TYPES.iter().flat_map(|(plain, array, _)| [
                 json!({"oid": plain.oid(), "typname": plain.name(), "typarray": array.oid(), "typcategory": "U"}),
                 json!({"oid": array.oid(), "typname": array.name(), "typelem": plain.oid(), "typcategory": "A", "typinput": "array_in"}),
@@ -144,7 +156,7 @@ impl<'a> Catalog<'a> {
     fn columns(&self) -> Result<Vec<Value>> {
         let mut rows = Vec::new();
         for (id, table) in &self.tables {
-            for (field, number) in TableView::new(self.caller, &table.name)?.shown_schema()?.fields().iter().zip(1..) {
+            for (field, number) in listed_columns(self.caller, table)?.fields().iter().zip(1..) {
                 let (kind, modifier) = postgres_type(field.data_type());
                 let (precision, scale) = precision_and_scale(modifier.into()).unzip();
                 let data_type =
@@ -159,6 +171,10 @@ impl<'a> Catalog<'a> {
         }
         Ok(rows)
     }
+}
+
+fn is_view(table: &Table) -> bool {
+    matches!(table.storage, Storage::View)
 }
 
 fn build(columns: &str, mut rows: Vec<Value>) -> Result<Arc<dyn TableProvider>> {

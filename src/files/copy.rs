@@ -4,18 +4,47 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use arrow::array::{Array, RecordBatch};
+use arrow::array::{Array, ArrayRef, AsArray, RecordBatch};
+use arrow::datatypes::Schema;
 use cloakroom_formats::{self as formats, OutputFormat, Part, Selection, Sink, Split, WriteSpec, in_order, write_file};
 use cloakroom_tokens::{ColumnPlan, is_text};
 
-use super::Progress;
-use crate::files::Dataset;
+use super::Dataset;
 use crate::{Error, Result};
 
-const PART_ROWS: usize = 128 << 10;
-const PART_BYTES: usize = 8 << 20;
+pub const PART_ROWS: usize = 128 << 10;
+pub const PART_BYTES: usize = 8 << 20;
 
-pub type Transform<'a> = &'a (dyn Fn(&RecordBatch) -> cloakroom_tokens::Result<RecordBatch> + Sync);
+/// Is told the bytes read so far, and their total.
+pub type Progress = Arc<dyn Fn(u64, u64) + Send + Sync>;
+
+pub type Transform<'a> = &'a (dyn Fn(&RecordBatch, RowPlace) -> Result<RecordBatch> + Sync);
+
+/// Where a batch starts.
+#[derive(Clone, Copy)]
+pub struct RowPlace {
+    pub file: usize,
+    pub row: usize,
+}
+
+pub fn no_progress() -> Progress {
+    Arc::new(|_, _| {})
+}
+
+/// Writes one file, and returns its rows.
+pub fn write_parts<'a>(
+    parts: impl Iterator<Item = Part<'a>> + Send,
+    format: &dyn OutputFormat,
+    spec: &WriteSpec,
+    sink: Sink,
+) -> Result<u64> {
+    let rows = AtomicU64::new(0);
+    let count = |batches: &Vec<RecordBatch>| {
+        _ = rows.fetch_add(batches.iter().map(|batch| batch.num_rows() as u64).sum(), Ordering::Relaxed)
+    };
+    write_file(format, spec, parts.map(|part| Box::new(|| part().inspect(count)) as Part), sink)?;
+    Ok(rows.into_inner())
+}
 
 pub struct Copy<'a> {
     dataset: &'a Dataset,
@@ -46,8 +75,19 @@ impl<'a> Copy<'a> {
         spec: &WriteSpec,
         sink: Sink,
     ) -> Result<u64> {
+        self.with_parts(files, &spec.schema, transform, |parts| write_parts(parts, format, spec, sink))
+    }
+
+    /// Gives `work` the parts of some of the files, in the columns that `wanted` names.
+    pub fn with_parts<T>(
+        &self,
+        files: &[usize],
+        wanted: &Schema,
+        transform: Transform,
+        work: impl for<'p> FnOnce(Box<dyn Iterator<Item = Part<'p>> + Send + 'p>) -> Result<T>,
+    ) -> Result<T> {
         let input = self.dataset.schema();
-        let kept: std::collections::HashSet<&String> = spec.schema.fields().iter().map(|field| field.name()).collect();
+        let kept: std::collections::HashSet<&String> = wanted.fields().iter().map(|field| field.name()).collect();
         let columns: Vec<usize> =
             (0..input.fields().len()).filter(|&at| kept.contains(input.field(at).name())).collect();
         let selection = Selection { schema: Arc::new(input.project(&columns)?), columns };
@@ -58,26 +98,24 @@ impl<'a> Copy<'a> {
             let batches = self.dataset.read(file, split, &selection)?.map(move |batch| Ok((file, batch?)));
             Ok(batches.chain(std::iter::from_fn(|| self.advance(split))))
         };
-        let rows = AtomicU64::new(0);
         std::thread::scope(|scope| {
             let mut batches = number_rows(in_order(scope, splits, self.dataset.pace(), read));
-            let parts = std::iter::from_fn(|| {
+            let parts = std::iter::from_fn(move || {
                 let part = next_part(&mut batches).transpose()?;
-                rows.fetch_add(
-                    part.iter().flatten().map(|traced| traced.batch.num_rows() as u64).sum(),
-                    Ordering::Relaxed,
-                );
                 Some(Box::new(move || part?.into_iter().map(|traced| Ok(self.change(traced, transform)?)).collect())
                     as Part)
             });
-            write_file(format, spec, parts, sink)
-        })?;
-        Ok(rows.into_inner())
+            work(Box::new(parts))
+        })
     }
 
     fn change(&self, Traced { file, first_row, batch }: Traced, transform: Transform) -> Result<RecordBatch> {
-        transform(&batch)
-            .map_err(|error| Error::from(error.renumber(|row| first_row + row)).at(&self.dataset.files[file].name))
+        transform(&batch, RowPlace { file, row: first_row }).map_err(|error| match error {
+            Error::Tokens(error) => {
+                Error::from(error.renumber(|row| first_row + row)).at(&self.dataset.files[file].name)
+            }
+            other => other,
+        })
     }
 
     fn advance<T>(&self, split: &Split) -> Option<T> {
@@ -87,6 +125,15 @@ impl<'a> Copy<'a> {
         );
         None
     }
+}
+
+/// With the text behind views, but not the rest of the buffers that they point into.
+pub fn bytes_of_batch(batch: &RecordBatch) -> usize {
+    let bytes = |column: &ArrayRef| match column.as_string_view_opt() {
+        Some(views) => 4 * views.len() + views.lengths().map(|len| len as usize).sum::<usize>(),
+        None => column.to_data().get_slice_memory_size().unwrap_or(0),
+    };
+    batch.columns().iter().map(bytes).sum()
 }
 
 fn bytes_of(split: &Split) -> u64 {
@@ -112,12 +159,7 @@ fn next_part(batches: &mut impl Iterator<Item = formats::Result<Traced>>) -> for
         && let Some(traced) = batches.next().transpose()?
     {
         rows += traced.batch.num_rows();
-        bytes += traced
-            .batch
-            .columns()
-            .iter()
-            .map(|column| column.to_data().get_slice_memory_size().unwrap_or(0))
-            .sum::<usize>();
+        bytes += bytes_of_batch(&traced.batch);
         part.extend((traced.batch.num_rows() > 0).then_some(traced));
     }
     Ok((!part.is_empty()).then_some(part))
@@ -125,7 +167,7 @@ fn next_part(batches: &mut impl Iterator<Item = formats::Result<Traced>>) -> for
 
 /// Tokenizes a batch, unless it is tokens already: a file of tokens that lost its descriptor, or a query's
 /// result. Only authenticated tokens can be told from values.
-pub fn protect_once(plan: &ColumnPlan, batch: &RecordBatch) -> cloakroom_tokens::Result<RecordBatch> {
+pub fn protect_once(plan: &ColumnPlan, batch: &RecordBatch) -> Result<RecordBatch> {
     for step in plan.steps().iter().filter(|step| step.element.scheme().is_authenticated()) {
         let Some(column) = batch.column_by_name(&step.leaf.path[0]).filter(|column| is_text(column.data_type())) else {
             continue;
@@ -134,8 +176,8 @@ pub fn protect_once(plan: &ColumnPlan, batch: &RecordBatch) -> cloakroom_tokens:
         let first = column.slice(row, 1);
         if step.element.reveal(&first, first.data_type()).is_ok_and(|value| value.to_data() != first.to_data()) {
             let cause = "this is a token already, and would be tokenized twice".to_owned();
-            return Err(cloakroom_tokens::Error::Unfit { row, cause }.in_column(step.leaf.name()));
+            return Err(cloakroom_tokens::Error::Unfit { row, cause }.in_column(step.leaf.name()).into());
         }
     }
-    plan.protect(batch)
+    Ok(plan.protect(batch)?)
 }

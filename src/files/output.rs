@@ -5,14 +5,16 @@ use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use cloakroom_formats::{Codec, DataKey, Formats, OutputFormat, PendingFile, Sink, WriteSpec, storage, sync_folder};
+use cloakroom_formats::{
+    Codec, DataKey, Formats, OutputFormat, PendingFile, Sink, Source, WriteSpec, storage, sync_folder,
+};
 use cloakroom_keys::{Keyring, random_id};
 use cloakroom_tokens::ColumnPlan;
 use tempfile::TempDir;
 
+use super::{Descriptor, Partition, SealedDescriptor, partition_folder};
 use crate::catalog::Layout;
 use crate::error::refuse;
-use crate::files::{Descriptor, Partition, partition_folder};
 use crate::{Error, Result};
 
 #[derive(Clone)]
@@ -60,7 +62,7 @@ impl Output {
     }
 
     /// Checks all that can be checked before any work is done.
-    pub(super) fn prepare(&self, formats: &Formats) -> Result<(Arc<dyn OutputFormat>, Option<Codec>)> {
+    pub(crate) fn prepare(&self, formats: &Formats) -> Result<(Arc<dyn OutputFormat>, Option<Codec>)> {
         let name = match &self.destination {
             Destination::File(path) | Destination::Folder(path) if let Err(error) = storage::absolute(path) => {
                 return Err(error.into());
@@ -92,7 +94,7 @@ fn fill_sealed(
     sealing: &Sealing,
     fill: Fill,
     sink: Sink,
-) -> Result<(u64, Descriptor, crate::files::SealedDescriptor)> {
+) -> Result<(u64, Descriptor, SealedDescriptor)> {
     let Sealing { keyring, layout, plan, encrypt, partition, folder } = sealing;
     let descriptor = Descriptor {
         file_id: random_id()?,
@@ -149,6 +151,10 @@ impl Written {
             file_id = descriptor.file_id;
         }
         Ok(Self { rows, file_id, path: path.to_owned(), file, sidecar })
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.file.size()
     }
 
     /// The descriptor goes first: alone it is harmless, while tokens without it could be tokenized again.
