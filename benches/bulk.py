@@ -4,27 +4,24 @@ Run it through `benches/run`. Each time is the best of a few runs. Ours include 
 the output to disk; the peers' include neither.
 """
 
-import argparse
 import os
 import shutil
 import subprocess
 import sys
-import tempfile
-import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 import duckdb
+import harness
 import people
 import polars
 import pyarrow
 import pyarrow.orc
 import pyarrow.parquet
 from fastfpe import ff1
-
-THREE_COLUMNS = ["--no-scan", "--column=ssn=ssn", "--column=card=card", "--column=phone=phone"]
-Work = Callable[[], object]
+from harness import Work, at_most, heading, row
+from people import SIX_COLUMNS, THREE_COLUMNS
 
 # A small process starts each command, since a child's peak memory includes that of the parent it was forked from.
 LAUNCHER = """
@@ -36,7 +33,7 @@ sys.exit(status != 0)
 """
 
 
-class Cloakroom:
+class Command:
     def __init__(self, binary: Path) -> None:
         self.binary = binary
 
@@ -60,24 +57,22 @@ def discard_output() -> None:
     os.sync()
 
 
-def best(work: Work, runs: int = 2) -> float:
+def best(work: Work, runs: int = 3) -> float:
     times = []
     for _ in range(runs):
         discard_output()
-        start = time.perf_counter()
-        work()
-        times.append(time.perf_counter() - start)
+        times.append(harness.seconds(work))
     return min(times)
 
 
-def report(job: str, ours: tuple[float, float], peers: dict[str, float]) -> None:
+def report(job: str, ours: tuple[float, float], peers: dict[str, float], target: float | None = None) -> None:
     (seconds, memory), peer = ours, min(peers, key=peers.__getitem__, default=None)
-    versus = " | | "
+    versus = [""] * 4
     if peer:
-        ratio = peers[peer] / seconds
-        verdict = f"{ratio:.1f} times as fast" if ratio >= 1 else f"{1 / ratio:.2f} times the time"
-        versus = f"{peer} | {peers[peer]:.3f} | {verdict}"
-    print(f"| {job} | {seconds:.3f} | {memory:.0f} | {versus} |", flush=True)
+        ratio = seconds / peers[peer]
+        verdict = f"{1 / ratio:.1f} times as fast" if ratio <= 0.5 else f"{ratio:.2f} times the time"
+        versus = [peer, f"{peers[peer]:.3f}", verdict, at_most(target, ratio)]
+    row(job, f"{seconds:.3f}", f"{memory:.0f}", *versus)
 
 
 def token(value: str | None) -> str | None:
@@ -127,7 +122,7 @@ def time_all(peers: dict[str, Work]) -> dict[str, float]:
     return {name: best(work) for name, work in peers.items()}
 
 
-def formats(cloakroom: Cloakroom) -> None:
+def formats(cloakroom: Command) -> None:
     table = polars.read_parquet("people.parquet")
     writers: dict[str, Callable[[str], object]] = {
         "avro": table.write_avro,
@@ -145,25 +140,24 @@ def formats(cloakroom: Cloakroom) -> None:
             os.remove(source)
 
 
-def udf(cloakroom: Cloakroom) -> None:
+def udf(cloakroom: Command) -> None:
     ours = cloakroom.time("protect", "people.parquet", "--out", "out/safe.parquet", *THREE_COLUMNS)
     report("`protect`", ours, {"DuckDB with fastfpe": best(lambda: duckdb_with_fastfpe(Path("people.parquet")), 1)})
 
 
-def both_ways(cloakroom: Cloakroom) -> None:
-    copies = time_all(COPIES["parquet"])
-    report(
-        "`protect` of all that a scan finds",
-        cloakroom.time("protect", "people.parquet", "--out", "out/a.parquet"),
-        copies,
-    )
-    cloakroom.time("protect", "people.parquet", "--out", "safe.parquet", *THREE_COLUMNS, runs=1)
-    report("`unprotect`", cloakroom.time("unprotect", "safe.parquet", "--out", "out/clear.parquet"), copies)
-    os.remove("safe.parquet")
+def both_ways(cloakroom: Command) -> None:
+    for job, columns, target in [("ssn, card and phone", THREE_COLUMNS, 1.3), ("six columns", SIX_COLUMNS, 2.2)]:
+        ours = cloakroom.time("protect", "people.parquet", "--out", "out/safe.parquet", *columns)
+        os.rename("out/safe.parquet", "safe.parquet")
+        copies = time_all(COPIES["parquet"])
+        report(f"`protect` of {job}", ours, copies, target)
+        ours = cloakroom.time("unprotect", "safe.parquet", "--out", "out/clear.parquet")
+        report(f"`unprotect` of {job}", ours, copies, target)
+        os.remove("safe.parquet")
     report("`scan`", cloakroom.time("scan", "people.parquet"), {})
 
 
-def small_files(cloakroom: Cloakroom) -> None:
+def small_files(cloakroom: Command) -> None:
     table = pyarrow.parquet.ParquetFile("people.parquet").read_row_group(0)
     os.mkdir("small")
     for number in range(2000):
@@ -172,7 +166,7 @@ def small_files(cloakroom: Cloakroom) -> None:
     report("`protect`, 2,000 files of 100 rows", ours, time_all(parquet_copies("small/*.parquet")))
 
 
-def lines(cloakroom: Cloakroom) -> None:
+def lines(cloakroom: Command) -> None:
     def loop() -> None:
         with open("cards.txt") as cards, open(os.devnull, "w") as out:
             out.writelines(f"{token(card[:-1])}\n" for card in cards)
@@ -186,7 +180,7 @@ def lines(cloakroom: Cloakroom) -> None:
     report("`tokenize card`, one value", cloakroom.time("tokenize", "card", stdin="one.txt", runs=20), select)
 
 
-def queries(cloakroom: Cloakroom) -> None:
+def queries(cloakroom: Command) -> None:
     cloakroom.time("protect", "people.parquet", "--table", "people", *THREE_COLUMNS, runs=1)
     cloakroom.time("sql", "CREATE USER auditor; GRANT SELECT, REVEAL ON people TO auditor", runs=1)
     for job, query in [
@@ -197,7 +191,7 @@ def queries(cloakroom: Cloakroom) -> None:
         report(job, cloakroom.time("sql", "--as", "auditor", query.format("people")), {"DuckDB, clear file": plain})
 
 
-def ten_times(cloakroom: Cloakroom) -> None:
+def ten_times(cloakroom: Command) -> None:
     source = pyarrow.parquet.ParquetFile("people.parquet")
     with pyarrow.parquet.ParquetWriter("large.parquet", source.schema_arrow) as writer:
         for group in list(range(source.num_row_groups)) * 10:
@@ -210,24 +204,15 @@ JOBS = {job.__name__: job for job in [udf, formats, both_ways, small_files, line
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("binary", type=Path)
-    parser.add_argument("jobs", nargs="*", help=f"any of {', '.join(JOBS)}; all by default")
-    parser.add_argument("--rows", type=int, default=5_000_000)
-    parser.add_argument("--people", type=Path, help="a Parquet file with the same columns, to use instead")
+    parser = harness.argument_parser(__doc__)
+    harness.add_jobs(parser, list(JOBS))
+    people.add_options(parser)
     arguments = parser.parse_intermixed_args()
-    cloakroom, given = Cloakroom(arguments.binary.resolve()), arguments.people and arguments.people.resolve()
-    with tempfile.TemporaryDirectory() as folder:
-        os.chdir(folder)
-        os.environ |= {"CLOAKROOM_HOME": f"{folder}/home", "CLOAKROOM_ROOT_KEY": f"{folder}/root.key"}
-        if given:
-            os.symlink(given, "people.parquet")
-        else:
-            people.write(Path("people.parquet"), arguments.rows)
-        cloakroom.time("init", runs=1)
-        print("| Job | Seconds | Peak MiB | Fastest peer | Its seconds | Ours against it |\n|---|--:|--:|---|--:|---|")
-        for name in arguments.jobs or JOBS:
-            JOBS[name](cloakroom)
+    with harness.scratch(arguments.binary):
+        people.provide(arguments)
+        heading("Job", "Seconds:", "Peak MiB:", "Fastest peer", "Its seconds:", "Ours against it", "Target")
+        for name in arguments.jobs:
+            JOBS[name](Command(arguments.binary))
 
 
 if __name__ == "__main__":

@@ -4,20 +4,16 @@ Run it through `benches/run`. Any failed call or wrong row ends the run. The loa
 takes some of the processor from both servers.
 """
 
-import argparse
 import base64
 import contextlib
 import json
-import os
 import random
 import re
 import shutil
 import socket
 import subprocess
 import sys
-import tempfile
 import threading
-import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -25,12 +21,13 @@ from pathlib import Path
 from typing import Any
 
 import adbc_driver_flightsql.dbapi as flightsql
+import harness
 import httpx
 import psycopg
 import pyarrow
+from harness import ARROW, at_least, heading, row
 
 BENCHES = Path(__file__).resolve().parent
-ARROW = "application/vnd.apache.arrow.stream"
 PASSWORD = "correct horse"
 VERBS = ["tokenize", "detokenize"]
 Row = tuple[Any, ...]
@@ -40,23 +37,6 @@ Query = Callable[[list[int]], list[Row]]
 def ssns(count: int) -> list[str]:
     digits = (f"{number:09}" for number in random.Random(1).sample(range(10**9), count))
     return [f"{text[:3]}-{text[3:5]}-{text[5:]}" for text in digits]
-
-
-@contextlib.contextmanager
-def running(command: list[str | Path], log: Path) -> Iterator[subprocess.Popen[bytes]]:
-    with log.open("wb") as output, subprocess.Popen(command, stdout=output, stderr=output) as process:
-        try:
-            yield process
-        finally:
-            process.terminate()
-
-
-def await_line(process: subprocess.Popen[bytes], log: Path, line: str) -> str:
-    while line not in (text := log.read_text()):
-        if process.poll() is not None:
-            sys.exit(text)
-        time.sleep(0.05)
-    return text
 
 
 @dataclass(frozen=True)
@@ -85,23 +65,13 @@ class Call:
 
 
 class Cloakroom:
-    def __init__(self, binary: Path, stack: contextlib.ExitStack) -> None:
-        self.binary = binary
-        self.run(
+    def __init__(self, command: harness.Cloakroom, stack: contextlib.ExitStack) -> None:
+        command(
             "sql",
             "CREATE USER app; GRANT TOKENIZE, REVEAL ON ELEMENT ssn TO app; ALTER USER app QUOTA TOKENIZE 100000000000",
         )
-        self.key: str = json.loads(self.run("sql", "--output=json", "CREATE API KEY bench FOR app"))[0]["key"]
-        addresses, log = [f"--{name}=127.0.0.1:0" for name in ["http", "postgres", "flight"]], Path("gateway.log")
-        self.process = stack.enter_context(running([binary, "serve", *addresses], log))
-        self.ports = dict(re.findall(r"(\w+): listening on \S+:(\d+)", await_line(self.process, log, "ready\n")))
-        self.url = f"http://127.0.0.1:{self.ports['http']}"
-
-    def run(self, *arguments: str, stdin: str = "") -> str:
-        done = subprocess.run([self.binary, *arguments], input=stdin, capture_output=True, text=True)
-        if done.returncode:
-            sys.exit(done.stderr)
-        return done.stdout
+        self.run, self.key, self.gateway = command, command.api_key("app"), stack.enter_context(command.serve())
+        self.url, self.ports = self.gateway.url, self.gateway.ports
 
     def calls(self, values: list[str]) -> tuple[Call, Call]:
         """A call that tokenizes the values, and one that is checked to bring them back."""
@@ -115,9 +85,6 @@ class Cloakroom:
         assert back.once().json()["values"] == values
         return there, back
 
-    def mebibytes(self) -> float:
-        return int(subprocess.check_output(["ps", "-o", "rss=", "-p", str(self.process.pid)])) / 1024
-
 
 class Vault:
     """A development server, which keeps everything in memory and has no audit device."""
@@ -128,8 +95,7 @@ class Vault:
         with socket.create_server(("127.0.0.1", 0)) as free:
             address = f"127.0.0.1:{free.getsockname()[1]}"
         options = [f"-dev-listen-address={address}", f"-dev-root-token-id={self.TOKEN}", "-dev-no-store-token"]
-        log = Path("vault.log")
-        await_line(stack.enter_context(running(["vault", "server", "-dev", *options], log)), log, "Root Token:")
+        stack.enter_context(harness.started(["vault", "server", "-dev", *options], "Root Token:"))
         self.url = f"http://{address}/v1"
         self.call("sys/mounts/transit", {"type": "transit"}).once()
         self.call("transit/keys/ssn", {"derived": True, "convergent_encryption": True}).once()
@@ -154,8 +120,7 @@ class Vault:
 
 
 def report(job: str, ours: float, peer: str, theirs: float, target: float | None) -> None:
-    verdict = f"{target:g}, {'met' if ours / theirs >= target else 'MISSED'}" if target else ""
-    print(f"| {job} | {ours:,.0f} | {peer} | {theirs:,.0f} | {ours / theirs:.2f} | {verdict} |", flush=True)
+    row(job, f"{ours:,.0f}", peer, f"{theirs:,.0f}", f"{ours / theirs:.2f}", at_least(target, ours / theirs))
 
 
 def batches(cloakroom: Cloakroom, vault: Vault, seconds: int) -> None:
@@ -174,8 +139,10 @@ def singles(cloakroom: Cloakroom, vault: Vault, seconds: int) -> None:
 def library_nanoseconds() -> list[float]:
     """To protect and to reveal one value, on one core."""
     command = ["cargo", "bench", "--quiet", "--locked", "--bench=tokens", "ssn with dashes"]
-    [row] = re.findall(r"ssn with dashes \| (\S+) \| (\S+)", subprocess.check_output(command, cwd=BENCHES, text=True))
-    return list(map(float, row))
+    [figures] = re.findall(
+        r"ssn with dashes \| (\S+) \| (\S+)", subprocess.check_output(command, cwd=BENCHES, text=True)
+    )
+    return list(map(float, figures))
 
 
 def arrow(cloakroom: Cloakroom, nanoseconds: list[float], seconds: int) -> None:
@@ -265,45 +232,37 @@ def mixed(cloakroom: Cloakroom, clients: int, seconds: int) -> None:
             with contextlib.suppress(threading.BrokenBarrierError):
                 connected.wait()
             while len(memory) < 10 and not finished.wait(seconds / 10):
-                memory.append(cloakroom.mebibytes())
+                memory.append(cloakroom.gateway.mebibytes("VmRSS"))
         finally:
             finished.set()
         queries = sum(counts)
     print(f"\n{clients} clients of {len(seen)} users, over three protocols: {queries:,} queries, all right.\n")
-    print("| Seconds | " + " | ".join(f"{seconds * tenth / 10:g}" for tenth in range(1, 11)) + " |")
-    print("|---|" + "--:|" * 10)
-    print("| The gateway's MiB | " + " | ".join(f"{size:.0f}" for size in memory) + " |")
+    heading("Seconds", *(f"{seconds * tenth / 10:g}:" for tenth in range(1, 11)))
+    row("The gateway's MiB", *(f"{size:.0f}" for size in memory))
 
 
 NEEDS = {"batches": ["wrk", "vault"], "singles": ["wrk", "vault"], "arrow": ["wrk"], "mixed": []}
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("binary", type=Path)
-    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(NEEDS)}; all by default")
+    parser = harness.argument_parser(__doc__)
+    harness.add_jobs(parser, list(NEEDS))
     parser.add_argument("--seconds", type=int, default=10, help="of each rate")
     parser.add_argument("--mixed-seconds", type=int, default=60)
     parser.add_argument("--clients", type=int, default=200)
     parser.add_argument("--library-ns", type=float, nargs=2, help="to protect and to reveal, in place of `cargo bench`")
     arguments = parser.parse_intermixed_args()
-    binary, parts = arguments.binary.resolve(), []
-    for part in arguments.parts or NEEDS:
-        if part not in NEEDS:
-            parser.error(f"there is no part {part}")
+    parts = []
+    for part in arguments.jobs:
         if missing := [program for program in NEEDS[part] if not shutil.which(program)]:
             print(f"Skipped {part}: install {' and '.join(missing)}.", file=sys.stderr)
         else:
             parts.append(part)
-    for name in list(os.environ):
-        if name.startswith(("CLOAKROOM_", "VAULT_", "PG")) or name.lower().endswith("_proxy"):
-            del os.environ[name]
 
-    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder), contextlib.ExitStack() as stack:
-        os.environ |= {"CLOAKROOM_HOME": f"{folder}/home", "CLOAKROOM_ROOT_KEY": f"{folder}/root.key"}
-        cloakroom = Cloakroom(binary, stack)
+    with harness.scratch(arguments.binary) as command, contextlib.ExitStack() as stack:
+        cloakroom = Cloakroom(command, stack)
         if set(parts) - {"mixed"}:
-            print("| Job | Values a second | Peer | Its values a second | Ratio | Target |\n|---|--:|---|--:|--:|---|")
+            heading("Job", "Values a second:", "Peer", "Its values a second:", "Ratio:", "Target")
         for job in [batches, singles]:
             if job.__name__ in parts:
                 with contextlib.ExitStack() as briefly:

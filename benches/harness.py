@@ -80,6 +80,14 @@ class Cloakroom:
         with started([self.binary, "serve", *addresses, *options], "ready\n") as (process, log):
             yield Gateway(process.pid, dict(re.findall(r"(\w+): listening on \S+:(\d+)", log)))
 
+    @contextlib.contextmanager
+    def serve_privately(self) -> Iterator[tuple[Gateway, str]]:
+        """With the operator's API key, which only a private gateway gives."""
+        options = ["--private", "--http=127.0.0.1:0", "--postgres=off", "--flight=off"]
+        with started([self.binary, "serve", *options], '"api_key"') as (process, log):
+            [login] = map(json.loads, re.findall(r"^\{.*", log, re.MULTILINE))
+            yield Gateway(process.pid, {"http": login["url"].rpartition(":")[2]}), login["api_key"]
+
 
 @contextlib.contextmanager
 def scratch(binary: Path) -> Iterator[Cloakroom]:
@@ -97,7 +105,10 @@ def scratch(binary: Path) -> Iterator[Cloakroom]:
 @contextlib.contextmanager
 def started(command: list[str | Path], ready: str) -> Iterator[tuple[Process, str]]:
     """A server that has printed `ready`, and its log until then."""
-    with tempfile.NamedTemporaryFile() as output, subprocess.Popen(command, stdout=output, stderr=output) as process:
+    with (
+        tempfile.NamedTemporaryFile() as output,
+        subprocess.Popen(command, stdin=subprocess.PIPE, stdout=output, stderr=output) as process,
+    ):
         try:
             while ready not in (log := Path(output.name).read_text()):
                 if process.poll() is not None:
@@ -154,8 +165,8 @@ def heading(*columns: str) -> None:
 
 
 def at_most(target: float | None, figure: float) -> str:
-    return "" if target is None else f"At most {target:g}, {'met' if figure <= target else 'MISSED'}"
+    return "" if target is None else f"At most {target:,}, {'met' if figure <= target else 'MISSED'}"
 
 
 def at_least(target: float | None, figure: float) -> str:
-    return "" if target is None else f"At least {target:g}, {'met' if figure >= target else 'MISSED'}"
+    return "" if target is None else f"At least {target:,}, {'met' if figure >= target else 'MISSED'}"

@@ -1,9 +1,13 @@
 """A made-up table of people. Names are often short or not ASCII, and some cells are NULL, as in real data."""
 
+import argparse
 from pathlib import Path
 
 import duckdb
+from harness import absolute
 
+THREE_COLUMNS = ["--no-scan", "--column=ssn=ssn", "--column=card=card", "--column=phone=phone"]
+SIX_COLUMNS = [*THREE_COLUMNS, "--column=name=name", "--column=email=email", "--column=born=date"]
 GIVEN = [
     "Al",
     "Jo",
@@ -37,6 +41,19 @@ SYLLABLES = [
     "pel",
     "rin",
 ]
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--rows", type=int, default=5_000_000)
+    parser.add_argument("--people", type=absolute, help="a Parquet file with the same columns, to use instead")
+
+
+def provide(arguments: argparse.Namespace) -> None:
+    """Puts `people.parquet` in the current folder."""
+    if arguments.people:
+        Path("people.parquet").symlink_to(arguments.people)
+    else:
+        write(Path("people.parquet"), arguments.rows)
 
 
 def write(path: Path, rows: int) -> None:

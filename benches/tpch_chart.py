@@ -34,7 +34,7 @@ def draw(path: Path, scale: float, ratios: dict[str, dict[int, float]]) -> None:
     axes.set_ylim(len(labels) - 0.5, -0.5)
     axes.tick_params(left=False)
     axes.spines[["top", "right", "left"]].set_visible(False)
-    axes.set_title(f"TPC-H at scale {scale:g}: Cloakroom through its gateway, and DuckDB on clear files", loc="left")
+    figure.suptitle(f"TPC-H at scale {scale:g}: Cloakroom through its gateway, and DuckDB on clear files")
     figure.legend(loc="outside lower center", ncols=3, frameon=False)
     # Text stays text, and the same figures give the same file.
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "tpch"}):
