@@ -21,6 +21,8 @@ pub struct State {
     pub keyring: Arc<Keyring>,
     pub elements: BTreeMap<String, ElementDefinition>,
     pub tables: BTreeMap<String, Arc<Table>>,
+    /// By id, tables that were dropped, and whose files are not yet deleted.
+    pub dropped: BTreeMap<String, Arc<Table>>,
     pub policy: Policy<Mask>,
     /// By id.
     pub api_keys: BTreeMap<String, ApiKey>,
@@ -54,6 +56,7 @@ pub struct ElementDefinition {
 pub enum Record {
     Element(ElementDefinition),
     Table(Arc<Table>),
+    Dropped(Arc<Table>),
     Principal(Principal),
     Grant(Grant<Mask>),
     ApiKey(ApiKey),
@@ -65,6 +68,7 @@ pub enum Record {
 pub enum RecordId {
     Element(String),
     Table(String),
+    Dropped(String),
     Principal(String),
     Grant(Grant<Mask>),
     ApiKey(String),
@@ -101,6 +105,7 @@ impl Record {
         match self {
             Self::Element(element) => RecordId::Element(element.name.clone()),
             Self::Table(table) => RecordId::Table(table.name.clone()),
+            Self::Dropped(table) => RecordId::Dropped(table.id.clone()),
             Self::Principal(principal) => RecordId::Principal(principal.name.clone()),
             Self::Grant(grant) => RecordId::Grant(grant.clone()),
             Self::Xacml(document) => RecordId::Xacml(document.id.clone()),
@@ -111,11 +116,11 @@ impl Record {
 
 impl State {
     pub(super) fn new(keyring: Keyring) -> Result<Self> {
-        let (elements, policy, api_keys, ready) = Default::default();
+        let (elements, dropped, policy, api_keys, ready) = Default::default();
         let catalog_key = Arc::new(keyring.get(CATALOG_KEY, 1)?.key.derive("catalog"));
         let audit = Table::of_audit();
         let tables = [(audit.name.clone(), Arc::new(audit))].into();
-        Ok(Self { keyring: Arc::new(keyring), elements, tables, policy, api_keys, catalog_key, ready })
+        Ok(Self { keyring: Arc::new(keyring), elements, tables, dropped, policy, api_keys, catalog_key, ready })
     }
 
     /// A key for one purpose of the catalog's own, which every gateway derives alike.
@@ -167,6 +172,8 @@ impl State {
         match change {
             Change::Put(Record::Element(element)) => drop(self.elements.insert(element.name.clone(), element)),
             Change::Put(Record::Table(table)) => drop(self.tables.insert(table.name.clone(), table)),
+            Change::Put(Record::Dropped(table)) => drop(self.dropped.insert(table.id.clone(), table)),
+            Change::Remove(RecordId::Dropped(id)) => drop(self.dropped.remove(&id)),
             Change::Put(Record::Principal(principal)) => self.policy.put_principal(principal),
             Change::Put(Record::Grant(grant)) => self.policy.put_grant(grant),
             Change::Remove(RecordId::Element(name)) => drop(self.elements.remove(&name)),

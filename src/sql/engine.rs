@@ -8,8 +8,10 @@ use datafusion::common::tree_node::TreeNodeRecursion;
 use datafusion::common::{Result, plan_err};
 use datafusion::execution::{SessionState, SessionStateBuilder, SessionStateDefaults as Defaults};
 use datafusion::logical_expr::{LogicalPlan, ScalarUDF};
+use datafusion::optimizer::{Optimizer, OptimizerRule};
 use datafusion::prelude::SessionConfig;
 
+use super::in_lists::KeepListsApart;
 use super::{Runner, bounds};
 
 pub const CATALOG: &str = "cloakroom";
@@ -39,6 +41,7 @@ pub fn session(own_functions: Vec<Arc<ScalarUDF>>, runner: &Runner, now: DateTim
         .with_config(config)
         .with_runtime_env(Arc::clone(&runner.environment))
         .with_expr_planners(planners)
+        .with_optimizer_rules(rules())
         .with_scalar_functions([&SCALARS[..], &own_functions].concat())
         .with_higher_order_functions(allowed(Defaults::default_higher_order_functions(), |function| function.name()))
         .with_aggregate_functions(allowed(Defaults::default_aggregate_functions(), |function| function.name()))
@@ -48,6 +51,12 @@ pub fn session(own_functions: Vec<Arc<ScalarUDF>>, runner: &Runner, now: DateTim
     session.mark_start_execution();
     session.execution_props_mut().query_execution_start_time = Some(now);
     session
+}
+
+fn rules() -> Vec<Arc<dyn OptimizerRule + Send + Sync>> {
+    let mut rules = Optimizer::new().rules;
+    rules.insert(0, Arc::new(KeepListsApart));
+    rules
 }
 
 pub fn is_function(name: &str) -> bool {

@@ -12,6 +12,7 @@ mod engine;
 mod errors;
 mod functions;
 mod guard;
+mod in_lists;
 mod lineage;
 mod materialized;
 mod nesting;

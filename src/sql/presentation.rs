@@ -28,10 +28,12 @@ impl Presentation {
         marks: Vec<Marks>,
         tokens_as_text: bool,
     ) -> Result<Self> {
-        let named = engine
-            .fields()
-            .iter()
-            .map(|field| field.as_ref().clone().with_name(name(field.name())).with_nullable(true));
+        let named = engine.fields().iter().map(|field| {
+            Field::new(name(field.name()), field.data_type().clone(), true).with_metadata(
+                // The engine leaves an extension's name on a value that was cast to another type.
+                field.try_canonical_extension_type().map(|_| field.metadata().clone()).unwrap_or_default(),
+            )
+        });
         let mut presentation = Self { schema: Arc::clone(engine), named: named.collect(), marks, tokens_as_text };
         let fields =
             presentation.columns(&RecordBatch::new_empty(Arc::clone(engine)))?.into_iter().map(|(field, _)| field);
@@ -64,6 +66,10 @@ impl Presentation {
         let values =
             if self.tokens_as_text && shown_as == "token" { token_as_text(values)? } else { Arc::clone(values) };
         let mut leaf = leaf.clone().with_data_type(values.data_type().clone());
+        leaf.metadata_mut().clear();
+        if mark.element.scheme().name() == "uuid" && values.data_type() == &DataType::FixedSizeBinary(16) {
+            leaf.metadata_mut().insert("ARROW:extension:name".into(), "arrow.uuid".into());
+        }
         leaf.metadata_mut().extend(
             [(ELEMENT_KEY, mark.element.name()), (SHOWN_AS_KEY, shown_as)]
                 .map(|(key, value)| (key.into(), value.into())),

@@ -15,7 +15,7 @@ use datafusion::physical_expr::PhysicalExpr;
 use datafusion::sql::sqlparser::ast::ExprWithAlias;
 
 use super::spelling::Spellings;
-use super::{Caller, engine, errors, functions, statement};
+use super::{Caller, engine, errors, functions, in_lists, statement};
 use crate::catalog::Table;
 use crate::{Error, Result};
 
@@ -75,7 +75,7 @@ impl RowFilter {
                 .with_query_execution_start_time(Some(caller.now))
                 .build();
             let simplifier = ExprSimplifier::new(context);
-            let simplified = simplifier.simplify(simplifier.coerce(any, &read)?)?;
+            let simplified = simplifier.simplify(in_lists::keep_apart(simplifier.coerce(any, &read)?)?)?;
             Ok(Self { condition: session.create_physical_expr(simplified, &read)?, columns })
         };
         compile().map_err(|error| errors::while_planning(&error, &tokens.concat()))

@@ -219,3 +219,11 @@ pub(super) fn parse_query(tokens: Vec<TokenWithSpan>) -> Result<Box<ast::Query>>
 pub(super) fn parse_expr(sql: &str) -> Result<ast::Expr> {
     parse_whole(parser(tokenize(sql)?), |parser| parser.parse_expr())
 }
+
+pub fn call(function: &str, arguments: Vec<ast::Expr>) -> Result<ast::Expr> {
+    let mut call = parse_expr(&format!("{function}()"))?;
+    if let ast::Expr::Function(ast::Function { args: ast::FunctionArguments::List(list), .. }) = &mut call {
+        list.args = arguments.into_iter().map(|argument| ast::FunctionArg::Unnamed(argument.into())).collect();
+    }
+    Ok(call)
+}

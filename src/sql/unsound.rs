@@ -5,7 +5,7 @@ use std::ops::ControlFlow;
 use datafusion::sql::sqlparser::ast::*;
 
 use super::functions::LIKE_PATTERN;
-use super::statement::parse_expr;
+use super::statement::call;
 use crate::{Error, Result};
 
 pub fn mend_or_refuse(query: &mut Query) -> Result<()> {
@@ -53,15 +53,10 @@ impl VisitorMut for Mender {
         if let Expr::Like { pattern, escape_char, .. } | Expr::ILike { pattern, escape_char, .. } = expr
             && let Some(escape) = escape_char.take()
         {
-            let Ok(Expr::Function(mut call)) = parse_expr(&format!("{LIKE_PATTERN}()")) else {
+            let Ok(with_backslashes) = call(LIKE_PATTERN, vec![*pattern.clone(), Expr::value(escape)]) else {
                 return ControlFlow::Break("ESCAPE is not supported");
             };
-            if let FunctionArguments::List(list) = &mut call.args {
-                list.args = [*pattern.clone(), Expr::value(escape)]
-                    .map(|argument| FunctionArg::Unnamed(argument.into()))
-                    .into();
-            }
-            **pattern = Expr::Function(call);
+            **pattern = with_backslashes;
         }
         let has_wildcards = matches!(expr, Expr::SimilarTo { pattern, .. } if pattern.to_string().contains(['%', '_']));
         refuse_if(has_wildcards, "SIMILAR TO does not support % and _; use LIKE, or ~ with a regular expression")

@@ -109,7 +109,7 @@ impl TableView {
         }
         let column = |(index, field): (usize, &Arc<Field>)| ColumnView {
             index,
-            stored: Field::new(field.name(), field.data_type().clone(), true),
+            stored: Field::new(field.name(), field.data_type().clone(), true).with_metadata(extension_of(field)),
             leaves: leaves.remove(field.name()).unwrap_or_default(),
             is_forbidden: forbidden.contains(field.name()),
         };
@@ -165,7 +165,7 @@ impl TableView {
             let as_text_view = column.leaves.is_empty() && column.stored.data_type() == &DataType::Utf8;
             let data_type = if as_text_view { DataType::Utf8View } else { column.stored.data_type().clone() };
             outputs.push(Output {
-                field: Field::new(&stored, data_type, true),
+                field: Field::new(&stored, data_type, true).with_metadata(column.stored.metadata().clone()),
                 supply: Supply::Stored { column: column.index, limits },
                 is_forbidden: column.is_forbidden,
                 marks: column.marks(false),
@@ -295,6 +295,11 @@ fn show(leaves: &[LeafView], stored: &Field, arguments: &[ArrayRef], today: Naiv
         };
     }
     Ok(shown.1)
+}
+
+/// What tells a client that sixteen bytes are a UUID, for instance.
+fn extension_of(field: &Field) -> HashMap<String, String> {
+    field.metadata().clone().into_iter().filter(|(key, _)| key.starts_with("ARROW:extension:")).collect()
 }
 
 fn fits(mask: &Mask, step: &Step, table: &Table) -> bool {

@@ -9,7 +9,7 @@ use tokio::task::block_in_place;
 
 use super::Tables;
 use crate::Result;
-use crate::catalog::{Change, Pin, Record, Retired, State, StoredFile, Table};
+use crate::catalog::{Change, Pin, Record, RecordId, Retired, State, StoredFile, Table};
 
 /// Twice the longest life of a load, so that no file that can still be committed is this old.
 const ORPHAN_AGE: Duration = Duration::from_secs(48 * 3600);
@@ -21,7 +21,9 @@ impl Tables {
         let is_free =
             |table: &Table, retired: &Retired, pins: &[Pin]| !self.readers.needs(pins, table, retired.version);
         let has_work = |table: &Arc<Table>| table.retired.iter().any(|retired| is_free(table, retired, &[]));
-        if !self.catalog.last_seen().tables.values().any(has_work) {
+        let (seen, is_unread) =
+            (self.catalog.state().await?, |table: &Table, pins: &[Pin]| !self.readers.needs(pins, table, u64::MAX));
+        if !seen.tables.values().any(has_work) && !seen.dropped.values().any(|table| is_unread(table, &[])) {
             return Ok(0);
         }
         let decide = |state: &Arc<State>, pins: Vec<Pin>| {
@@ -46,6 +48,10 @@ impl Tables {
                     changes.push(Change::Put(Record::Table(Arc::new(table))));
                 }
             }
+            for table in state.dropped.values().filter(|table| is_unread(table, &pins)) {
+                files.extend(table.all_paths().cloned());
+                changes.push(Change::Remove(RecordId::Dropped(table.id.clone())));
+            }
             Ok((changes, files))
         };
         let files = self.catalog.commit_with_pins(decide).await?;
@@ -56,8 +62,13 @@ impl Tables {
     pub async fn sweep_orphans(&self) -> Result<usize> {
         let listed = block_in_place(|| storage::list(&self.home.tables()))?;
         let state = self.catalog.state().await?;
-        let known: HashSet<&str> =
-            state.tables.values().flat_map(|table| table.all_paths()).map(String::as_str).collect();
+        let known: HashSet<&str> = state
+            .tables
+            .values()
+            .chain(state.dropped.values())
+            .flat_map(|table| table.all_paths())
+            .map(String::as_str)
+            .collect();
         let is_orphan = |file: &&storage::Listed| {
             let name = file.path.strip_prefix(self.home.tables()).ok().and_then(|name| name.to_str());
             name.is_some_and(|name| StoredFile::is_name(name) && !known.contains(name))
@@ -68,7 +79,7 @@ impl Tables {
         Ok(orphans.len())
     }
 
-    pub fn delete<'a>(&self, paths: impl IntoIterator<Item = &'a String>) -> Result<()> {
+    fn delete<'a>(&self, paths: impl IntoIterator<Item = &'a String>) -> Result<()> {
         Ok(block_in_place(|| paths.into_iter().try_for_each(|path| storage::remove(&self.home.tables().join(path))))?)
     }
 }

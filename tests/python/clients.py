@@ -71,7 +71,7 @@ def api_key(gateway, user):
     return bearer(gateway.cr.rows(f"CREATE API KEY key_of_{user} FOR {user}")[0][2])
 
 
-def eventually(check, seconds=60):
+def eventually(check, seconds=30):
     """What `check` returns, once that is true."""
     deadline = time.monotonic() + seconds
     while not (result := check()):

@@ -14,6 +14,8 @@ pytest.register_assert_rewrite("clients", "gateway")
 import clients  # noqa: E402
 from gateway import Gateway  # noqa: E402
 
+pytest_plugins = ["teams"]
+
 ROOT = Path(__file__).resolve().parents[2]
 CORPUS = Path(os.environ.get("CLOAKROOM_CORPUS", ROOT.parent / "shared" / "corpus"))
 

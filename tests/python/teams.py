@@ -128,8 +128,8 @@ class Warehouse(Session):
     def people(self):
         return self.clear("SELECT * FROM people")
 
-    def files(self):
-        return {path for path in (self.cr.home / "tables").rglob("*") if path.is_file()}
+    def files(self, pattern="*.*"):
+        return set((self.cr.home / "tables").rglob(pattern))
 
     def on_disk(self):
         """Each data file's rows, as whoever has its key would see them."""

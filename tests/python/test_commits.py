@@ -12,8 +12,6 @@ import pytest
 from clients import ARROW, eventually, from_arrow
 from teams import NORTH, PEOPLE, Warehouse
 
-pytest_plugins = ["teams"]
-
 HEADER = "id,ssn,name,region,y\n"
 
 
@@ -45,7 +43,7 @@ def add_wide(db, rows, *options):
 def test_a_write_replaces_only_the_files_whose_rows_it_changes(db, sql, removed, added):
     before = db.files()
     db.cr("sql", sql)
-    assert (len(before - db.files()), len(db.files() - before)) == (removed, added)
+    eventually(lambda: (len(before - db.files()), len(db.files() - before)) == (removed, added))
 
 
 def test_a_load_is_cut_into_files_so_that_an_update_rewrites_little(db):
@@ -62,24 +60,24 @@ def test_a_load_is_cut_into_files_so_that_an_update_rewrites_little(db):
 def test_small_files_are_merged_after_a_write_and_by_vacuum(db):
     for number in range(5, 45):
         db(f"INSERT INTO people (id, ssn) VALUES ({number}, '{number}')")
-    eventually(lambda: 1 < len(db.files()) <= 16)
+    eventually(lambda: 1 < len(db.files("*.parquet")) <= 16)
     before = db.people()
     assert [row[:2] for row in before[4:]] == [(number, str(number)) for number in range(5, 45)]
     db("VACUUM people")
-    eventually(lambda: len(db.files()) == 1)
+    eventually(lambda: len(db.files("*.parquet")) == 1)
     assert db.people() == before
 
 
 def test_vacuum_deletes_only_old_files_that_no_table_has(db):
     db("VACUUM")
-    [kept] = eventually(lambda: len(db.files()) == 1 and db.files())
+    [kept] = eventually(lambda: len(db.files("*.parquet")) == 1 and db.files("*.parquet"))
     old, young = (kept.with_stem(kept.stem[:-8] + digit * 8) for digit in "01")
     for path in [old, young]:
         path.write_bytes(kept.read_bytes())
     for path in [old, kept]:
         os.utime(path, (0, time.time() - 3 * 86_400))
     db.cr("sql", "VACUUM")
-    assert db.files() == {kept, young}
+    assert db.files("*.parquet") == {kept, young}
     assert db.people() == PEOPLE
 
 

@@ -8,8 +8,6 @@ import duckdb
 import pytest
 from teams import FUTURE, PAST, grant, in_order, literal, values
 
-pytest_plugins = ["teams"]
-
 SEEDS = range(8)
 CELLS = {
     "region": ["north", "south", "east", None],

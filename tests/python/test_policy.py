@@ -5,8 +5,6 @@ from clients import PASSWORD, ok, post
 from conftest import Cloakroom
 from teams import COLUMNS, FUTURE, NORTH, PAST, PEOPLE, literal
 
-pytest_plugins = ["teams"]
-
 ODD = """CREATE TABLE "odd; table" ("first name" TEXT PROTECTED WITH name, "a.b" TEXT PROTECTED WITH ssn,
     "SSN" TEXT PROTECTED WITH ssn, "ssn" TEXT PROTECTED WITH ssn, "select" DATE PROTECTED WITH date)"""
 POLICY = f"""

@@ -7,8 +7,6 @@ import duckdb
 import pytest
 from teams import in_order, literal
 
-pytest_plugins = ["teams"]
-
 STEPS = 25
 TYPES = {"number": "BIGINT", "text": "TEXT"}
 ELEMENTS = {"number": "amount", "text": "name"}

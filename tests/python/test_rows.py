@@ -10,8 +10,6 @@ from teams import FUTURE, NORTH, PAST, PEOPLE, TOKENIZE, WRITE, literal
 
 import cloakroom
 
-pytest_plugins = ["teams"]
-
 HEADER = "id,ssn,name,region,y\n"
 
 
@@ -254,7 +252,7 @@ def test_an_older_ticket_does_not_show_a_row_that_has_since_been_hidden(db, over
 def test_vacuum_removes_expired_rows_from_disk(db):
     db(f"UPDATE people SET _expires = {PAST} WHERE id IN (1, 3, 4)")
     db.cr("sql", "VACUUM people")
-    eventually(lambda: len(db.files()) == 1)
+    eventually(lambda: len(db.files("*.parquet")) == 1)
     assert [table["id"].to_pylist() for table in db.on_disk()] == [[2]]
 
 

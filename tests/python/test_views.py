@@ -4,8 +4,6 @@ import pytest
 from clients import PASSWORD, eventually, postgres
 from teams import FUTURE, NORTH, PEOPLE, WRITE
 
-pytest_plugins = ["teams"]
-
 BY_REGION = "CREATE MATERIALIZED VIEW m AS SELECT region, count(*) AS n FROM people GROUP BY region"
 NESTED = [
     "SELECT id, ssn FROM v",

@@ -7,8 +7,6 @@ import pytest
 from clients import PASSWORD, eventually, flight, postgres
 from teams import COLUMNS, NORTH, PEOPLE, TOKENIZE, WRITE
 
-pytest_plugins = ["teams"]
-
 CLEAR, MASK = "REVEAL ON people", "REVEAL ON people (ssn) MASKED WITH last(4)"
 MERGE = "MERGE INTO people p USING (VALUES (1), (9)) s(id) ON p.id = s.id"
 
@@ -116,7 +114,9 @@ def test_columns_keep_their_types(db):
     for cells in [[text for text, _ in columns.values()], ["NULL"] * len(columns)]:
         assert db(f"INSERT INTO t VALUES ({', '.join(cells)})") == 1
     assert db("UPDATE t SET c0 = c0") == 2
-    assert [list(row.values()) for row in db.cr.revealed("t").sort_by("c0").to_pylist()] == [
+    assert [
+        list(row.values()) for row in sorted(db.cr.revealed("t").to_pylist(), key=lambda row: row["c0"] is None)
+    ] == [
         [value for _, value in columns.values()],
         [None] * len(columns),
     ]
@@ -296,7 +296,7 @@ SSN, PHONE, ELEMENT = "TOKENIZE ON ELEMENT ssn", "TOKENIZE ON ELEMENT phone", "R
         ([MASK], "ssn", "open", None),
         ([MASK], "right(ssn, 4)", "open", None),
         ([MASK, SSN], "right(ssn, 4)", "ssn", None),
-        (["REVEAL ON people (ssn) MASKED WITH token", SSN], "ssn", "ssn", None),
+        (["REVEAL ON people (ssn) MASKED WITH token", SSN], "ssn", "ssn", "900-11-1111"),
     ],
 )
 def test_what_may_go_into_a_column(same_db, grants, value, column, stored):
@@ -498,7 +498,7 @@ def test_adding_and_renaming_rewrite_nothing_and_grants_follow(db):
     assert db("SELECT ssn FROM people WHERE region = 20 AND y IS NULL") == [(3,)]
     db.refused("INSERT INTO people (ssn) VALUES (1)")
     db("UPDATE people SET email = 'a@x.org', y = 7 WHERE ssn = 1")
-    assert db.cr.revealed("people").sort_by("ssn").to_pylist()[0] == dict(
+    assert min(db.cr.revealed("people").to_pylist(), key=lambda row: row["ssn"] or "none") == dict(
         zip(db.columns("people"), [*PEOPLE[0], 7, "a@x.org"], strict=True)
     )
 
@@ -519,7 +519,8 @@ def test_protecting_a_column_purges_its_clear_values(db):
     sql, before = "ALTER TABLE people ALTER COLUMN region PROTECTED WITH address", db.files()
     desk = db.user(NORTH, "ALTER ON people")
     desk.denied(sql)
-    db.user("ALTER ON people", "TOKENIZE ON ELEMENT address")(sql)
+    db.user("ALTER ON people", "TOKENIZE ON ELEMENT address").denied(sql)
+    db.user("ALTER ON people", "TOKENIZE ON ELEMENT address", "ADMIN ON ELEMENT address")(sql)
     eventually(lambda: not db.files() & before)
     assert sum(table.num_rows for table in db.on_disk()) == 4
     assert "north" not in str([table.to_pylist() for table in db.on_disk()]) + str(desk("SELECT * FROM people"))

@@ -7,8 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from teams import FUTURE, NORTH, PAST, PEOPLE, literal
 
-pytest_plugins = ["teams"]
-
 URN, TYPE = "urn:oasis:names:tc:xacml:", "http://www.w3.org/2001/XMLSchema#"
 SUBJECT = f"{URN}1.0:subject-category:access-subject"
 ATTRIBUTES = {

@@ -21,7 +21,7 @@ pub use show::show;
 use zeroize::Zeroizing;
 
 use super::{Caller, Outcome, Request, Rows};
-use crate::catalog::{Change, RecordId, State, Storage};
+use crate::catalog::{Change, Record, RecordId, State, Storage, Table};
 use crate::error::refuse;
 use crate::{Error, Result};
 
@@ -166,22 +166,22 @@ pub async fn change(alteration: &Alteration, request: &Request) -> Result<Outcom
     // Once before the write lock is taken too, so that those who may change nothing cannot hold up those who may.
     let caller = request.caller().await?;
     authorize(alteration, &caller)?;
-    let (mut result, mut dropped) = (None, None);
+    let mut result = None;
     let message = if alteration.is_dry_run() {
         decide(alteration, &caller, &mut result)?.1
     } else {
         let decide = |state: &Arc<State>| {
             let caller = request.caller_in(state)?;
             authorize(alteration, &caller)?;
-            dropped = alteration
-                .table()
-                .filter(|_| matches!(alteration, Alteration::Drop { .. }))
-                .and_then(|name| state.tables.get(name).cloned());
+
             decide(alteration, &caller, &mut result)
         };
         request.activity.commit(decide).await?
     };
-    request.services.tables.delete(dropped.iter().flat_map(|table| table.all_paths()))?;
+    if matches!(alteration, Alteration::Drop { what: Droppable::Table(_), .. }) {
+        // The drop stands whatever happens here, and every process sweeps again.
+        let _ = request.services.tables.sweep().await;
+    }
     Ok(result.map_or(message.into(), Outcome::Rows))
 }
 
@@ -245,7 +245,7 @@ fn authorize(alteration: &Alteration, caller: &Caller) -> Result<()> {
 }
 
 fn drop_table(caller: &Caller, kind: &str, name: &str) -> Result<Decided> {
-    let table = caller.state.tables.get(name).ok_or_else(|| caller.no_table(name))?;
+    let table = caller.table_for(Privilege::Drop, name)?;
     let found = if table.definition.is_some() { table.kind() } else { "table" };
     if matches!(table.storage, Storage::Audit) {
         refuse!("the table {name} is built in");
@@ -256,7 +256,9 @@ fn drop_table(caller: &Caller, kind: &str, name: &str) -> Result<Decided> {
     }
     let grants = caller.state.policy.grants().filter(|grant| grant.key.scope.is_in_table(name));
     let records = grants.map(|grant| RecordId::Grant(grant.clone())).chain([RecordId::Table(name.to_owned())]);
-    Ok((records.map(Change::Remove).collect(), format!("dropped the {kind} {name}")))
+    // Statements that are reading it go on, but its tickets are void.
+    let remains = Record::Dropped(Arc::new(Table { oldest_version: u64::MAX, ..Table::clone(&table) }));
+    Ok((records.map(Change::Remove).chain([Change::Put(remains)]).collect(), format!("dropped the {kind} {name}")))
 }
 
 fn require_administrator(caller: &Caller) -> Result<()> {

@@ -12,7 +12,7 @@ use datafusion::sql::sqlparser::ast::*;
 use super::POSTGRES_VERSION;
 use super::tables::{Catalog, is_always_empty};
 use crate::sql::engine::{CATALOG, SCHEMA};
-use crate::sql::statement::{parse_expr, parse_query, tokenize};
+use crate::sql::statement::{call, parse_expr, parse_query, tokenize};
 use crate::{Error, Result};
 
 /// Between a column's name and what makes it unique, which the engine requires and PostgreSQL does not.
@@ -129,6 +129,10 @@ impl Rewriter<'_> {
                 _ => None,
             },
             Expr::Subquery(query) if has_no_rows(&query.body) => Some(null()),
+            Expr::Subquery(query) => {
+                aggregate_only_row(query)?;
+                None
+            }
             Expr::Exists { subquery, negated } if has_no_rows(&subquery.body) => {
                 Some(Expr::value(Value::Boolean(*negated)))
             }
@@ -170,6 +174,27 @@ impl Rewriter<'_> {
         }
         None
     }
+}
+
+/// The engine joins a correlated subquery only if it aggregates. Of one row, the largest value is that row's.
+fn aggregate_only_row(query: &mut Query) -> Result<()> {
+    if let SetExpr::Select(select) = &mut *query.body
+        && select.selection.is_some()
+        && !has_aggregate(select)
+        && let [SelectItem::ExprWithAlias { expr, .. }] = &mut select.projection[..]
+        && query.limit_clause.is_none()
+    {
+        *expr = call("max", vec![expr.clone()])?;
+    }
+    Ok(())
+}
+
+fn has_aggregate(select: &Select) -> bool {
+    let is_aggregate = |expr: &Expr| matches!(expr, Expr::Function(call) if call.over.is_none() && AGGREGATES.contains(&last_name(&call.name).as_str()));
+    visit_expressions(&select.projection, |expr| {
+        if is_aggregate(expr) { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+    })
+    .is_break()
 }
 
 fn selects(body: &mut SetExpr) -> Vec<&mut Select> {
@@ -240,12 +265,8 @@ fn drop_empty_parts(query: &mut Query) -> Result<()> {
 
 /// The same columns with no rows, or the one row that aggregates give over none.
 fn without_rows(select: &Select) -> Result<Select> {
-    let is_aggregate = |expr: &Expr| matches!(expr, Expr::Function(call) if call.over.is_none() && AGGREGATES.contains(&last_name(&call.name).as_str()));
-    let has_aggregate = visit_expressions(&select.projection, |expr| {
-        if is_aggregate(expr) { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
-    });
     let has_one_row =
-        has_aggregate.is_break() && matches!(&select.group_by, GroupByExpr::Expressions(keys, _) if keys.is_empty());
+        has_aggregate(select) && matches!(&select.group_by, GroupByExpr::Expressions(keys, _) if keys.is_empty());
     let SetExpr::Select(mut empty) =
         *parse_query(tokenize(if has_one_row { "SELECT 1" } else { "SELECT 1 WHERE false" })?)?.body
     else {

@@ -7,11 +7,11 @@ use arrow::array::{Array, ArrayRef, RecordBatch};
 use arrow::compute::{CastOptions, cast_with_options};
 use arrow::datatypes::{DataType, Field, Schema};
 use cloakroom_formats::conform;
-use cloakroom_policies::{Privilege, Rows, View};
-use cloakroom_tokens::{ColumnPlan, Step, cast_exactly, leaf_values, leaves};
+use cloakroom_policies::{ColumnAccess, Privilege, Rows, View};
+use cloakroom_tokens::{ColumnPlan, Mask, Step, cast_exactly, leaf_values, leaves};
 
 use super::Job;
-use crate::catalog::Table;
+use crate::catalog::{Protection, Table};
 use crate::error::refuse;
 use crate::files::protect_once;
 use crate::names::Paths;
@@ -92,6 +92,7 @@ impl Assignment {
             Destination::System(column) => column.name(),
         };
         let steps: Vec<&Step> = plan.steps().iter().filter(|step| step.leaf.path[0] == name).collect();
+        require_unshifted(caller, table, name)?;
         let clear_leaves =
             Self::decide(caller, table, &steps, value).map_err(|error| error.at(format!("the column {name:?}")))?;
         Ok(Self { destination, clear_leaves })
@@ -190,10 +191,7 @@ impl Assignment {
 fn check_token_copy(caller: &Caller, table: &Table, step: &Step, mark: &Mark) -> Result<()> {
     let at = table.layout.protections.iter().position(|leaf| leaf.path == step.leaf.path);
     let shows_no_more = |(access, at): (cloakroom_policies::TableAccess<_>, usize)| {
-        let is_token = matches!(
-            access.columns[at].view,
-            View::Token | View::Revealed { mask: Some(cloakroom_tokens::Mask::Token), .. }
-        );
+        let is_token = matches!(access.columns[at].view, View::Token | View::Revealed { mask: Some(Mask::Token), .. });
         is_token && access.rows == Rows::All && (mark.lookup || !access.columns[at].lookup)
     };
     match caller.access.through_view(&table.facts()).zip(at).is_some_and(shows_no_more) {
@@ -205,13 +203,40 @@ fn check_token_copy(caller: &Caller, table: &Table, step: &Step, mark: &Mark) ->
     }
 }
 
-/// The columns whose change could show the caller more: those that decide where they see values, or how a date is shifted.
+/// Whoever sees a date of their own choice shifted has the offset, and with it the person's other dates.
+pub fn require_unshifted(caller: &Caller, table: &Table, column: &str) -> Result<()> {
+    let views = caller.access.through_view(&table.facts()).into_iter().flat_map(|access| access.columns);
+    let is_shifted = |(leaf, access): (&Protection, ColumnAccess<Mask>)| {
+        leaf.path[0] == column && matches!(access.view, View::Revealed { mask: Some(Mask::Shift { .. }), .. })
+    };
+    match table.layout.protections.iter().zip(views).any(is_shifted) {
+        true => Err(Error::Denied(format!(
+            "{} sees the column {column:?} shifted, so they cannot write to it",
+            caller.name
+        ))),
+        false => Ok(()),
+    }
+}
+
+/// The columns whose change could show the caller more: those that decide where they see values or how a date is
+/// shifted, and those that their row filter weighs against a value that they cannot see.
 pub fn deciding_columns(caller: &Arc<Caller>, table: &Table) -> Result<BTreeSet<usize>> {
-    let mut columns = BTreeSet::new();
-    for column in caller.table(&table.name)?.1.columns {
+    let (mut columns, access) = (BTreeSet::new(), caller.table(&table.name)?.1);
+    let is_unseen = |at: &usize| {
+        let name = table.layout.schema.field(*at).name();
+        let mut leaves = table.layout.protections.iter().zip(&access.columns).filter(|(leaf, _)| leaf.path[0] == *name);
+        access.hidden.contains(name)
+            || leaves.any(|(_, leaf)| !matches!(leaf.view, View::Revealed { mask: None, rows: Rows::All, .. }))
+    };
+    if let Some(filter) = RowFilter::of(&access.rows, table, caller)?
+        .filter(|filter| filter.columns.len() > 1 && filter.columns.iter().any(is_unseen))
+    {
+        columns.extend(filter.columns);
+    }
+    for column in access.columns {
         let View::Revealed { mask, rows, .. } = column.view else { continue };
         columns.extend(RowFilter::of(&rows, table, caller)?.into_iter().flat_map(|filter| filter.columns));
-        if let Some(cloakroom_tokens::Mask::Shift { by, .. }) = mask {
+        if let Some(Mask::Shift { by, .. }) = mask {
             columns.extend(table.layout.schema.index_of(&by).ok());
         }
     }

@@ -10,7 +10,7 @@ use cloakroom_tokens::{Leaf, leaf_values, leaves};
 use serde::{Deserialize, Serialize};
 use tokio::task::block_in_place;
 
-use super::assign::RowCheck;
+use super::assign::{RowCheck, require_unshifted};
 use super::create::{design, require_create};
 use super::rows::sees_every_row;
 use crate::catalog::{PastLoad, State, Storage, StoredFile, Table};
@@ -197,7 +197,10 @@ fn authorize(caller: &Arc<Caller>, table: &Table, mode: LoadMode, is_new: bool) 
             );
         }
     }
-    table.layout.protections.iter().try_for_each(|leaf| caller.converter(Direction::Tokenize, &leaf.element).map(drop))
+    table.layout.protections.iter().try_for_each(|leaf| {
+        require_unshifted(caller, table, &leaf.path[0])?;
+        caller.converter(Direction::Tokenize, &leaf.element).map(drop)
+    })
 }
 
 /// How many values each element is about to tokenize.
