@@ -30,7 +30,7 @@ SMALL_QUERY = "SELECT region, count(*) FROM t0 WHERE visits > 7 AND ssn IS NOT N
 
 
 def streamed_rows(client: httpx.Client, sql: str) -> int:
-    """Decodes each batch and lets it go. `http.client` reads a large body several times as fast as `httpx`."""
+    """Decodes each batch and lets it go. `http.client` costs less than `httpx` on a large body."""
     with contextlib.closing(connect(client)) as connection:
         return sum(map(len, pyarrow.ipc.open_stream(post(connection, client, sql))))
 
