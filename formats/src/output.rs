@@ -76,11 +76,20 @@ pub struct WriteSpec<'a> {
     pub codec: Option<Codec>,
     /// Columns of tokens, which are too random to be worth compressing or describing.
     pub random_columns: HashSet<String>,
+    /// Columns that rows are looked up by, which are described even so.
+    pub key_columns: HashSet<String>,
 }
 
 impl WriteSpec<'_> {
     pub fn plain(schema: SchemaRef) -> Self {
-        Self { schema, descriptor: None, key: None, codec: None, random_columns: HashSet::new() }
+        Self {
+            schema,
+            descriptor: None,
+            key: None,
+            codec: None,
+            random_columns: HashSet::new(),
+            key_columns: HashSet::new(),
+        }
     }
 }
 

@@ -30,6 +30,8 @@ pub struct Table {
     /// The user who made it: `None` for the operator, and the empty name once that user is dropped.
     pub owner: Option<String>,
     pub primary_key: Vec<String>,
+    /// The column by which each load is sorted, as it is stored.
+    pub cluster_by: Option<String>,
     /// Columns that take no NULL.
     pub required: BTreeSet<String>,
     /// How long a row lives by default, in microseconds.
@@ -250,6 +252,7 @@ impl Table {
             definition,
             owner,
             primary_key,
+            cluster_by: None,
             required,
             ttl,
             row_rules_version,

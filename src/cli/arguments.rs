@@ -278,6 +278,9 @@ pub struct Protect {
     /// Replace the rows that have the same value in this column, and add the others
     #[arg(long, value_name = "COLUMN", conflicts_with = "out")]
     pub merge_on: Vec<String>,
+    /// Sort this and every later load of a new table by this column, so that lookups on it read little
+    #[arg(long, value_name = "COLUMN", conflicts_with = "out")]
+    pub cluster_by: Option<String>,
     /// Write this file, in the format of its extension; a folder if it ends in /; - for standard output
     #[arg(long, value_name = "FILE")]
     pub out: Option<PathBuf>,

@@ -33,6 +33,7 @@ pub async fn protect(protect: Protect, session: Session) -> Result<()> {
         again,
         replace,
         merge_on,
+        cluster_by,
         out,
         no_encrypt,
         rejects,
@@ -60,7 +61,7 @@ pub async fn protect(protect: Protect, session: Session) -> Result<()> {
             (Target::File { output: output(&out, writing), encrypt: !no_encrypt }, shown(&out))
         }
     };
-    let (input, rules) = (input(inputs, reading)?, rules(choosing));
+    let (input, rules) = (input(inputs, reading)?, Rules { cluster_by, ..rules(choosing) });
     let report =
         with_progress(session, async |session| session.protect(&input, &rules, &target, rejects.as_ref()).await)
             .await?;
@@ -161,7 +162,7 @@ fn output(out: &Path, Writing { overwrite, format, codec }: Writing) -> Output {
 }
 
 fn rules(Choosing { columns, no_scan, rules }: Choosing) -> Rules {
-    Rules { columns, file: rules, scan: !no_scan }
+    Rules { columns, file: rules, scan: !no_scan, cluster_by: None }
 }
 
 fn input(locations: Vec<String>, reading: Reading) -> Result<Input> {

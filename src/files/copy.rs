@@ -12,8 +12,8 @@ use cloakroom_tokens::{ColumnPlan, is_text};
 use super::Dataset;
 use crate::{Error, Result};
 
-pub const PART_ROWS: usize = 128 << 10;
-pub const PART_BYTES: usize = 8 << 20;
+const PART_ROWS: usize = 128 << 10;
+const PART_BYTES: usize = 8 << 20;
 
 /// Is told the bytes read so far, and their total.
 pub type Progress = Arc<dyn Fn(u64, u64) + Send + Sync>;
@@ -101,7 +101,7 @@ impl<'a> Copy<'a> {
         std::thread::scope(|scope| {
             let mut batches = number_rows(in_order(scope, splits, self.dataset.pace(), read));
             let parts = std::iter::from_fn(move || {
-                let part = next_part(&mut batches).transpose()?;
+                let part = next_part(&mut batches, |traced| &traced.batch).transpose()?;
                 Some(Box::new(move || part?.into_iter().map(|traced| Ok(self.change(traced, transform)?)).collect())
                     as Part)
             });
@@ -128,7 +128,7 @@ impl<'a> Copy<'a> {
 }
 
 /// With the text behind views, but not the rest of the buffers that they point into.
-pub fn bytes_of_batch(batch: &RecordBatch) -> usize {
+fn bytes_of_batch(batch: &RecordBatch) -> usize {
     let bytes = |column: &ArrayRef| match column.as_string_view_opt() {
         Some(views) => 4 * views.len() + views.lengths().map(|len| len as usize).sum::<usize>(),
         None => column.to_data().get_slice_memory_size().unwrap_or(0),
@@ -152,15 +152,20 @@ fn number_rows(
     })
 }
 
-fn next_part(batches: &mut impl Iterator<Item = formats::Result<Traced>>) -> formats::Result<Option<Vec<Traced>>> {
+/// Enough of the next batches for a row group. `None` at their end.
+pub fn next_part<T, E>(
+    items: &mut impl Iterator<Item = std::result::Result<T, E>>,
+    batch_of: impl Fn(&T) -> &RecordBatch,
+) -> std::result::Result<Option<Vec<T>>, E> {
     let (mut part, mut rows, mut bytes) = (Vec::new(), 0, 0);
-    while rows < PART_ROWS
-        && bytes < PART_BYTES
-        && let Some(traced) = batches.next().transpose()?
+    let x = |name: &str, usual: usize| std::env::var(name).map_or(usual, |v| v.parse().unwrap_or(usual));
+    while rows < x("XROWS", PART_ROWS)
+        && bytes < x("XBYTES", PART_BYTES)
+        && let Some(item) = items.next().transpose()?
     {
-        rows += traced.batch.num_rows();
-        bytes += bytes_of_batch(&traced.batch);
-        part.extend((traced.batch.num_rows() > 0).then_some(traced));
+        let batch = batch_of(&item);
+        (rows, bytes) = (rows + batch.num_rows(), bytes + bytes_of_batch(batch));
+        part.extend((batch.num_rows() > 0).then_some(item));
     }
     Ok((!part.is_empty()).then_some(part))
 }

@@ -1,7 +1,8 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use arrow::array::{ArrayRef, RecordBatch, RecordBatchOptions, StringArray, UInt32Array, new_null_array};
+use arrow::compute::{cast, concat};
 use arrow::datatypes::{DataType, Field, FieldRef, Schema, SchemaRef};
 use cloakroom_formats::{self as formats, ColumnStats, InputFile, Pace, Selection, Split, conform, read_split};
 use cloakroom_tokens::{cast_exactly, is_text, leaves, plain_type};
@@ -19,6 +20,8 @@ pub struct Dataset {
     pub files: Vec<DataFile>,
     /// What `read` gives: tokens where the files are protected.
     schema: SchemaRef,
+    /// By column, as they are first needed.
+    stats: OnceLock<Vec<OnceLock<Option<ColumnStats>>>>,
 }
 
 pub struct DataFile {
@@ -173,7 +176,13 @@ impl Dataset {
             );
             DataFile { located, name, file, descriptor: None, own: Arc::clone(&schema), places }
         };
-        Ok(Self { layout: layout.clone(), is_protected: true, files: files.into_iter().map(file).collect(), schema })
+        Ok(Self {
+            layout: layout.clone(),
+            is_protected: true,
+            files: files.into_iter().map(file).collect(),
+            schema,
+            stats: OnceLock::new(),
+        })
     }
 
     pub(super) fn new(mut files: Vec<DataFile>, state: Option<&State>) -> Result<Self> {
@@ -200,11 +209,14 @@ impl Dataset {
                 file.own = Arc::clone(state.plan(&descriptor.layout)?.protected_schema());
             }
         }
-        Self { schema: Arc::clone(&layout.schema), layout: layout.clone(), is_protected: first.is_some(), files }.under(
-            &layout,
-            &[],
-            state,
-        )
+        Self {
+            schema: Arc::clone(&layout.schema),
+            layout: layout.clone(),
+            is_protected: first.is_some(),
+            files,
+            stats: OnceLock::new(),
+        }
+        .under(&layout, &[], state)
     }
 
     /// The same files under another schema, such as a table's. They may also have the `ignored` columns.
@@ -240,6 +252,38 @@ impl Dataset {
     /// Each split, after the place of its file.
     pub fn splits(&self) -> impl Iterator<Item = (usize, &Split)> + Clone {
         self.files.iter().enumerate().flat_map(|(at, file)| file.file.splits().iter().map(move |split| (at, split)))
+    }
+
+    /// For each of `splits`. They are NULL for a file that has none, or has them in a type that is ordered otherwise.
+    pub fn column_stats(&self, column: usize) -> Option<&ColumnStats> {
+        let data_type = plain_type(self.schema.field(column).data_type());
+        let gather = || {
+            let of_file = |file: &DataFile| {
+                let is_alike = |bounds: &ArrayRef| {
+                    let found = plain_type(bounds.data_type());
+                    found == data_type
+                        || (is_text(found) && is_text(data_type))
+                        || (found.is_integer() && data_type.is_integer())
+                };
+                let known = file.column_stats(column).filter(|stats| is_alike(&stats.min)).and_then(|stats| {
+                    Some([
+                        cast(&stats.min, data_type).ok()?,
+                        cast(&stats.max, data_type).ok()?,
+                        cast(&stats.nulls, &DataType::UInt64).ok()?,
+                    ])
+                });
+                known.unwrap_or_else(|| {
+                    [data_type, data_type, &DataType::UInt64].map(|kind| new_null_array(kind, file.file.splits().len()))
+                })
+            };
+            let all: Vec<_> = self.files.iter().filter(|_| !data_type.is_nested()).map(of_file).collect();
+            let [min, max, nulls] =
+                [0, 1, 2].map(|kind| concat(&all.iter().map(|stats| &*stats[kind]).collect::<Vec<_>>()).ok());
+            Some(ColumnStats { min: min?, max: max?, nulls: nulls? })
+        };
+        self.stats.get_or_init(|| self.schema.fields().iter().map(|_| OnceLock::new()).collect())[column]
+            .get_or_init(gather)
+            .as_ref()
     }
 
     /// For reading the splits in order. A reader can finish a usual split while an earlier one is being used.

@@ -10,9 +10,7 @@ mod open;
 mod output;
 mod sample;
 
-pub use copy::{
-    Copy, PART_BYTES, PART_ROWS, Progress, RowPlace, bytes_of_batch, no_progress, protect_once, write_parts,
-};
+pub use copy::{Copy, Progress, RowPlace, next_part, no_progress, protect_once, write_parts};
 pub use dataset::{DataFile, Dataset};
 pub use descriptor::{Descriptor, SealedDescriptor};
 pub use locate::{Located, Partition, locate, partition_folder, shown};

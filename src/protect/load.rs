@@ -42,6 +42,11 @@ pub async fn protect_to_table(
         (Target::Replace(_), _) => Arrival::Replace,
         _ => Arrival::Append,
     };
+    if let Some(table) = existing
+        && cluster_column(rules, table)?.is_some_and(|column| Some(column) != table.cluster_by)
+    {
+        refuse!("a load into a table uses the table's rules, and {name} is not clustered by that column");
+    }
     let known_fields = existing.iter().flat_map(|table| table.layout.schema.fields()).cloned();
     let mut opener =
         block_in_place(|| Opener::new(context.formats, Some(&state), &set_aside.watch(input)))?.expecting(known_fields);
@@ -57,11 +62,17 @@ pub async fn protect_to_table(
             Some(table) => (Arc::clone(table), resolve_for_append(&state, &dataset, rules, table)?),
             None => {
                 let resolved = rules.resolve(&state, &dataset)?;
-                (Arc::new(resolved.new_table(&name, Storage::Stored(Vec::new()))?), resolved)
+                let table = resolved.new_table(&name, Storage::Stored(Vec::new()))?;
+                (Arc::new(Table { cluster_by: cluster_column(rules, &table)?, ..table }), resolved)
             }
         };
         let dataset = dataset.under(&table.layout, &resolved.dropped, None)?;
-        let files = context.tables.writer(&resolved.draft, &table)?.protect(&dataset, context.progress, &|_| Ok(()))?;
+        let files = context.tables.writer(&resolved.draft, &table)?.protect(
+            &dataset,
+            context.progress,
+            context.runner,
+            &|_| Ok(()),
+        )?;
         Ok((files, dataset.files.len(), table, resolved))
     };
     let (new_files, files, table, resolved) = block_in_place(|| opener.with_dataset(true, write))?;
@@ -69,6 +80,12 @@ pub async fn protect_to_table(
     let load = Load { table, is_new: existing.is_none(), files: new_files, arrival, ids };
     let rows = context.tables.load(load, context.activity, |current| resolved.changes_for(current)).await?;
     Ok(Report { rows, files, decisions: resolved.decisions, rejected_rows, skipped_files })
+}
+
+fn cluster_column(rules: &Rules, table: &Table) -> Result<Option<String>> {
+    let Some(column) = &rules.cluster_by else { return Ok(None) };
+    let column = Paths::of(&table.layout.schema).resolve_parts(std::slice::from_ref(column))?.concat();
+    table.key_columns(std::slice::from_ref(&column)).map(|_| Some(column))
 }
 
 /// The table's rules hold. Rules that are given again, as a script would, must agree with them.

@@ -20,6 +20,7 @@ pub use scan::{ScanReport, scan};
 use crate::audit::Activity;
 use crate::catalog::Catalog;
 use crate::files::{Output, Progress};
+use crate::sql::Runner;
 use crate::tables::Tables;
 
 /// Where protected rows go.
@@ -59,6 +60,7 @@ pub struct Report {
 pub(crate) struct Context<'a> {
     pub catalog: &'a Catalog,
     pub tables: &'a Tables,
+    pub runner: &'a Runner,
     pub activity: &'a Activity,
     pub formats: &'a Formats,
     pub progress: &'a Progress,

@@ -25,6 +25,8 @@ pub struct Rules {
     pub file: Option<PathBuf>,
     /// Whether to protect what a scan finds as well.
     pub scan: bool,
+    /// For a new table, the column by which each load is sorted.
+    pub cluster_by: Option<String>,
 }
 
 /// What happens to a column, and why.

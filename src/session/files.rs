@@ -68,6 +68,7 @@ impl Session {
                 catalog: &tables.catalog,
                 formats: &tables.formats,
                 tables,
+                runner: &request.services.runner,
                 activity: &request.activity,
                 progress,
                 rejects: None,

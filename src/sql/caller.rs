@@ -1,4 +1,5 @@
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 
 use arrow::array::{Array, ArrayRef};
 use chrono::{DateTime, Utc};
@@ -36,6 +37,8 @@ pub struct Caller {
     pub access: Access<Mask>,
     pub now: DateTime<Utc>,
     pub request: Request,
+    /// How many tokens the statement has reversed so far, for showing clear or masked.
+    pub values_revealed: Arc<AtomicU64>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -68,7 +71,14 @@ impl Request {
             Identity::User { .. } => state.policy.access(&name, now.timestamp()),
         };
         let access = access.ok_or_else(|| Error::Denied(format!("there is no user {name:?}")))?;
-        Ok(Arc::new(Caller { name, state: Arc::clone(state), access, now, request: self.clone() }))
+        Ok(Arc::new(Caller {
+            name,
+            state: Arc::clone(state),
+            access,
+            now,
+            request: self.clone(),
+            values_revealed: Arc::default(),
+        }))
     }
 }
 

@@ -12,6 +12,7 @@ use datafusion::optimizer::{Optimizer, OptimizerRule};
 use datafusion::prelude::SessionConfig;
 
 use super::in_lists::KeepListsApart;
+use super::late_reveal::LateReveal;
 use super::{Runner, bounds};
 
 pub const CATALOG: &str = "cloakroom";
@@ -35,6 +36,11 @@ pub fn session(own_functions: Vec<Arc<ScalarUDF>>, runner: &Runner, now: DateTim
     // A sort sets this aside for each thread, which a small pool does not have.
     let set_aside = &mut config.options_mut().execution.sort_spill_reservation_bytes;
     *set_aside = (runner.limits.memory_bytes as usize / 64).min(10 << 20);
+    for pair in std::env::var("XSET").unwrap_or_default().split_whitespace() {
+        if let Some((k, v)) = pair.split_once('=') {
+            let _ = config.options_mut().set(&format!("datafusion.{k}"), v);
+        }
+    }
     let mut planners = Defaults::default_expr_planners();
     planners.push(Arc::new(bounds::Concatenation::default()));
     let mut session = SessionStateBuilder::new()
@@ -42,6 +48,7 @@ pub fn session(own_functions: Vec<Arc<ScalarUDF>>, runner: &Runner, now: DateTim
         .with_runtime_env(Arc::clone(&runner.environment))
         .with_expr_planners(planners)
         .with_optimizer_rules(rules())
+        .with_query_planner(Arc::new(LateReveal))
         .with_scalar_functions([&SCALARS[..], &own_functions].concat())
         .with_higher_order_functions(allowed(Defaults::default_higher_order_functions(), |function| function.name()))
         .with_aggregate_functions(allowed(Defaults::default_aggregate_functions(), |function| function.name()))

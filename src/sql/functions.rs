@@ -4,16 +4,19 @@ use std::fmt;
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, AsArray, StringArray, new_empty_array};
+use arrow::array::{ArrayRef, AsArray, RecordBatch, StringArray, new_empty_array};
 use arrow::compute::cast;
-use arrow::datatypes::{DataType, Field, FieldRef};
+use arrow::datatypes::{DataType, Field, FieldRef, Schema};
+use cloakroom_tokens::Element;
 use datafusion::common::{self, ScalarValue, plan_err};
 use datafusion::logical_expr::{
-    ColumnarValue, ReturnFieldArgs, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature, Volatility,
+    ColumnarValue, Expr, ReturnFieldArgs, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature, Volatility,
 };
+use datafusion::physical_expr::PhysicalExpr;
+use datafusion::physical_expr::expressions::{Column, InListExpr};
 
 use super::guard::Marks;
-use super::{Caller, Direction};
+use super::{Caller, Direction, errors};
 use crate::{Error, Result};
 
 /// What a function means to the guard.
@@ -28,6 +31,10 @@ pub enum Role {
     Lookup,
     /// Reveals or masks a stored column, which then has these marks.
     Show(Marks),
+    /// The token of a value that the caller sees clear.
+    TokenOf(Arc<Element>),
+    /// Whether a token is one of these.
+    OneOf(ArrayRef),
 }
 
 type ReturnType = dyn Fn(&ReturnFieldArgs) -> common::Result<DataType> + Send + Sync;
@@ -50,11 +57,10 @@ impl Function {
         result: DataType,
         body: impl Fn(&[ArrayRef], usize) -> Result<ArrayRef> + Send + Sync + 'static,
     ) -> Arc<ScalarUDF> {
-        let signature = if arguments == 0 {
-            Signature::nullary(Volatility::Stable)
-        } else {
-            Signature::any(arguments, Volatility::Stable)
-        };
+        // Otherwise the engine would copy a reveal into each filter on its result.
+        let volatility = if matches!(role, Role::Show(_)) { Volatility::Volatile } else { Volatility::Stable };
+        let signature =
+            if arguments == 0 { Signature::nullary(volatility) } else { Signature::any(arguments, volatility) };
         Self { name, signature, role, return_type: Box::new(move |_| Ok(result.clone())), body: Box::new(body) }
             .into_udf()
     }
@@ -66,6 +72,23 @@ impl Function {
     fn into_udf(self) -> Arc<ScalarUDF> {
         Arc::new(ScalarUDF::from(self))
     }
+}
+
+pub fn is_show(expr: &Expr) -> bool {
+    matches!(expr, Expr::ScalarFunction(call) if Function::of(&call.func).is_some_and(|own| matches!(own.role, Role::Show(_))))
+}
+
+/// `IN`, with the tokens inside the function. As literals in the plan, EXPLAIN would show them.
+pub fn one_of(tokens: ArrayRef) -> common::Result<Arc<ScalarUDF>> {
+    let schema = Arc::new(Schema::new(vec![Field::new("token", tokens.data_type().clone(), true)]));
+    let test = InListExpr::try_new_from_array(Arc::new(Column::new("token", 0)), Arc::clone(&tokens), false, &schema)?;
+    let body = move |columns: &[ArrayRef], rows| {
+        let batch = RecordBatch::try_new(Arc::clone(&schema), vec![cast(&columns[0], schema.field(0).data_type())?])?;
+        test.evaluate(&batch)
+            .and_then(|found| found.into_array(rows))
+            .map_err(|error| errors::while_running(&error, true))
+    };
+    Ok(Function::pure("is_wanted", Role::OneOf(tokens), 1, DataType::Boolean, body))
 }
 
 pub const LIKE_PATTERN: &str = "like_pattern";

@@ -1,11 +1,13 @@
 //! SQL: administration, and queries behind the policy.
 //!
 //! A query's path: `spelling` settles the case of names, `engine` plans it over the `view` of each table that
-//! the caller may see, `guard` checks how it uses tokens, and the `barrier` reads only the rows and columns
-//! that the policy lets through. The `runner` runs it apart from the threads that serve connections.
+//! the caller may see, `guard` checks how it uses tokens, `late_reveal` leaves them tokens for as long as it can,
+//! and the `barrier` reads only the rows and columns that the policy lets through.
+//! The `runner` runs it apart from the threads that serve connections.
 
 mod admin;
 mod barrier;
+mod barrier_exec;
 mod bounds;
 mod caller;
 mod engine;
@@ -13,6 +15,7 @@ mod errors;
 mod functions;
 mod guard;
 mod in_lists;
+mod late_reveal;
 mod lineage;
 mod materialized;
 mod nesting;
@@ -28,10 +31,13 @@ mod row_filter;
 mod row_rules;
 mod runner;
 mod script;
+mod sieve;
+mod sorting;
 mod source;
 mod spelling;
 mod spill;
 mod statement;
+mod statistics;
 mod system;
 mod unsound;
 mod view;
@@ -57,7 +63,7 @@ pub use runner::{Limits, Runner};
 pub use script::{Script, quoted_name};
 use statement::Kind;
 pub use statement::Statement;
-pub use system::{POSTGRES_VERSION, postgres_type, visible_tables};
+pub use system::{REPORTED_SETTINGS, postgres_type, setting, visible_tables};
 pub use write::{LoadMode, LoadRequest, SealedLoad};
 
 use crate::Result;

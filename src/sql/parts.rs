@@ -1,10 +1,10 @@
 //! Divides a plain scan into parts, which any gateway can run apart and which together give each row once.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use arrow::datatypes::SchemaRef;
 use chrono::{DateTime, Utc};
-use cloakroom_formats::Split;
 use datafusion::common::tree_node::TreeNode;
 use datafusion::logical_expr::{Expr, LogicalPlan};
 use serde::{Deserialize, Serialize};
@@ -75,7 +75,7 @@ pub async fn divide(
 /// quota of a lookup again.
 fn is_plain(planned: &Planned) -> bool {
     let is_foreign = |expr: &Expr| {
-        Ok(expr.is_volatile_node()
+        Ok((expr.is_volatile_node() && !super::functions::is_show(expr))
             || matches!(expr, Expr::Exists(_) | Expr::InSubquery(_) | Expr::ScalarSubquery(_) | Expr::SetComparison(_)))
     };
     let spoils = |node: &LogicalPlan| {
@@ -105,7 +105,7 @@ impl Part {
         let part = |index| Self {
             version: format!("{:020}", view.table.version),
             view: hex::encode(view.fingerprint),
-            files: hex::encode(opened.stamp),
+            files: hex::encode(if matches!(view.table.storage, Storage::Attached(_)) { opened.stamp } else { [0; 32] }),
             planned_at: now.timestamp_micros(),
             index,
             of,
@@ -135,15 +135,13 @@ impl Part {
         Ok(())
     }
 
-    /// `splits` are some of the table's, in order.
-    pub(super) fn keep_own(&self, splits: &mut Vec<(usize, Split)>, opened: &Opened, table: &Table) -> Result<()> {
+    /// Its own, by their numbers among all of the table's.
+    pub(super) fn splits(&self, opened: &Opened, table: &Table) -> Result<Range<usize>> {
         if matches!(table.storage, Storage::Attached(_)) && self.files != hex::encode(opened.stamp) {
             return Err(changed(table));
         }
-        let all: Vec<(usize, usize)> = opened.dataset.splits().map(|(file, split)| (file, split.index)).collect();
-        let own = &all[all.len() * self.index / self.of..all.len() * (self.index + 1) / self.of];
-        splits.retain(|(file, split)| own.binary_search(&(*file, split.index)).is_ok());
-        Ok(())
+        let all = opened.dataset.splits().count();
+        Ok(all * self.index / self.of..all * (self.index + 1) / self.of)
     }
 }
 

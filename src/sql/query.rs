@@ -3,7 +3,9 @@
 use std::collections::BTreeSet;
 use std::ops::ControlFlow;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
+use arrow::array::{ArrayRef, RecordBatch, StringArray};
 use arrow::datatypes::{Schema, SchemaRef};
 use cloakroom_policies::Privilege;
 use datafusion::common::{self, DataFusionError, TableReference};
@@ -153,7 +155,13 @@ impl Resolved {
             let _until_the_stream_ends = &holds;
             presentation.apply(&batch.map_err(|error| errors::while_running(&error, reveals))?)
         });
-        Ok(Rows { schema, batches: batches.boxed() })
+        let (count, columns) = (Arc::clone(&self.caller.values_revealed), Arc::clone(&schema));
+        let last_row = futures::stream::iter(self.query.explain.filter(|explain| explain.analyze)).map(move |_| {
+            let cells = ["Values revealed".to_owned(), count.load(Ordering::Relaxed).to_string()];
+            let cells = cells.map(|cell| Arc::new(StringArray::from(vec![cell])) as ArrayRef);
+            Ok(RecordBatch::try_new(Arc::clone(&columns), cells.into())?)
+        });
+        Ok(Rows { schema, batches: batches.chain(last_row).boxed() })
     }
 
     /// Only for finding names and types. It must never be run.

@@ -25,14 +25,14 @@ pub fn place_of(row_id: u64) -> RowPlace {
 
 pub struct Reader {
     pub policy: Arc<Policy>,
-    opened: Opened,
+    pub opened: Opened,
+    pub schema: SchemaRef,
     picked: Vec<usize>,
     selection: Selection,
-    schema: SchemaRef,
 }
 
 impl Reader {
-    pub fn new(policy: Arc<Policy>, opened: Opened, picked: Vec<usize>, schema: SchemaRef) -> Result<Self> {
+    pub fn new(policy: Arc<Policy>, opened: Opened, picked: Vec<usize>) -> Result<Self> {
         let outputs = || picked.iter().map(|&at| &policy.outputs[at]);
         let limits = outputs()
             .flat_map(|output| if let Supply::Stored { limits, .. } = &output.supply { &limits[..] } else { &[] });
@@ -52,16 +52,24 @@ impl Reader {
             }
         }
         let selection = Selection { columns, schema: Arc::new(Schema::new(fields)) };
+        let schema = Arc::new(Schema::new(outputs().map(|output| output.field.clone()).collect::<Vec<_>>()));
         Ok(Self { policy, opened, picked, selection, schema })
     }
 
-    pub fn read(
-        self: Arc<Self>,
-        (file, split): (usize, Split),
-    ) -> Box<dyn Iterator<Item = Result<RecordBatch>> + Send> {
+    /// For each column of `schema`.
+    pub fn outputs(&self) -> impl Iterator<Item = &Output> {
+        self.picked.iter().map(|&at| &self.policy.outputs[at])
+    }
+
+    /// A reader of some of its columns.
+    pub fn narrowed(&self, columns: &[usize]) -> Result<Self> {
+        Self::new(Arc::clone(&self.policy), self.opened.clone(), columns.iter().map(|&at| self.picked[at]).collect())
+    }
+
+    pub fn read(self: Arc<Self>, file: usize, split: &Split) -> Box<dyn Iterator<Item = Result<RecordBatch>> + Send> {
         let mut next_row =
-            if self.opened.overrides.is_empty() { 0 } else { self.opened.dataset.files[file].first_row(&split) };
-        match self.opened.dataset.read(file, &split, &self.selection) {
+            if self.opened.overrides.is_empty() { 0 } else { self.opened.dataset.files[file].first_row(split) };
+        match self.opened.dataset.read(file, split, &self.selection) {
             Ok(batches) => Box::new(batches.map(move |batch| {
                 let admit = |batch: RecordBatch| {
                     let rows = next_row..next_row + batch.num_rows() as u64;
@@ -75,9 +83,8 @@ impl Reader {
     }
 
     fn admit(&self, batch: RecordBatch, file: usize, rows: Range<u64>) -> Result<RecordBatch> {
-        let Policy { table, caller, acl_holders, filters, outputs, .. } = &*self.policy;
-        let outputs = || self.picked.iter().map(|&at| &outputs[at]);
-        let mut batch = self.with_extras(batch, outputs(), file, &rows)?;
+        let Policy { table, caller, acl_holders, filters, .. } = &*self.policy;
+        let mut batch = self.with_extras(batch, file, &rows)?;
         let admits = |acl: &[String]| acl_holders.iter().all(|holder| holder.access.holds_any(acl));
         let visibility = Visibility { now: caller.now.timestamp_micros(), ttl: table.ttl, admits: &admits };
         if let Some(visible) = self
@@ -93,19 +100,13 @@ impl Reader {
             batch = filter_record_batch(&batch, &filter.passes(&self.clear(&batch, &filter.columns)?)?)?;
         }
         let mut extras = batch.columns()[self.selection.columns.len()..].iter().cloned();
-        let columns = outputs().map(|output| self.output(&batch, output, &mut extras)).collect::<Result<_>>()?;
+        let columns = self.outputs().map(|output| self.output(&batch, output, &mut extras)).collect::<Result<_>>()?;
         let rows = RecordBatchOptions::new().with_row_count(Some(batch.num_rows()));
         Ok(RecordBatch::try_new_with_options(Arc::clone(&self.schema), columns, &rows)?)
     }
 
     /// Adds the outputs that go by a row's position, so that they are filtered with it.
-    fn with_extras<'a>(
-        &self,
-        batch: RecordBatch,
-        outputs: impl Iterator<Item = &'a Output>,
-        file: usize,
-        rows: &Range<u64>,
-    ) -> Result<RecordBatch> {
+    fn with_extras(&self, batch: RecordBatch, file: usize, rows: &Range<u64>) -> Result<RecordBatch> {
         let extra = |output: &Output| -> Option<(Arc<Field>, ArrayRef)> {
             let values = match output.supply {
                 Supply::System(column) => column.read(&self.opened.overrides.get(file)?.rows(rows.clone())),
@@ -116,7 +117,7 @@ impl Reader {
             };
             Some((output.field.clone().into(), values))
         };
-        let (fields, columns): (Vec<_>, Vec<_>) = outputs.filter_map(extra).unzip();
+        let (fields, columns): (Vec<_>, Vec<_>) = self.outputs().filter_map(extra).unzip();
         if fields.is_empty() {
             return Ok(batch);
         }

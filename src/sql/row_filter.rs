@@ -15,7 +15,7 @@ use datafusion::physical_expr::PhysicalExpr;
 use datafusion::sql::sqlparser::ast::ExprWithAlias;
 
 use super::spelling::Spellings;
-use super::{Caller, engine, errors, functions, in_lists, statement};
+use super::{Caller, engine, errors, functions, in_lists, statement, unsound};
 use crate::catalog::Table;
 use crate::{Error, Result};
 
@@ -41,7 +41,8 @@ impl RowFilter {
         let parse = |tokens: &Vec<_>| {
             statement::parse_whole(statement::parser(spellings.respell(tokens)), |parser| parser.parse_expr())
         };
-        let conditions = tokens.iter().map(parse).collect::<Result<Vec<_>>>()?;
+        let mut conditions = tokens.iter().map(parse).collect::<Result<Vec<_>>>()?;
+        unsound::mend_or_refuse(&mut conditions)?;
         let fields = table
             .layout
             .schema

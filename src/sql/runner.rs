@@ -76,10 +76,17 @@ impl Runner {
         tokio::task::block_in_place(|| self.runtime.block_on(work))
     }
 
+    /// Dropping the handle stops the work.
+    pub(super) fn spawn<T: Send + 'static>(
+        &self,
+        work: impl Future<Output = T> + Send + 'static,
+    ) -> AbortOnDropHandle<T> {
+        AbortOnDropHandle::new(self.runtime.spawn(work))
+    }
+
     /// Does long work on the queries' threads. Dropping the future stops it.
     pub async fn finish<T: Send + 'static>(&self, work: impl Future<Output = Result<T>> + Send + 'static) -> Result<T> {
-        let task = AbortOnDropHandle::new(self.runtime.spawn(work));
-        timeout(self.limits.statement_time, task).await.map_err(|_| timed_out())?.map_err(engine_failed)?
+        timeout(self.limits.statement_time, self.spawn(work)).await.map_err(|_| timed_out())?.map_err(engine_failed)?
     }
 
     /// Does work that blocks. It cannot be stopped from outside, so it should watch the token, which is cancelled when
@@ -107,9 +114,7 @@ impl Runner {
             Ok(())
         };
         // Both ends watch the clock: the reader may never come back, and the engine may not yield.
-        let task = AbortOnDropHandle::new(
-            self.runtime.spawn(async move { timeout_at(deadline, produce).await.map_err(|_| timed_out())? }),
-        );
+        let task = self.spawn(async move { timeout_at(deadline, produce).await.map_err(|_| timed_out())? });
         let Ok(schema) = timeout_at(deadline, started).await.map_err(|_| timed_out())? else {
             return task.await.map_err(engine_failed)?.and(Err(engine_failed(())));
         };

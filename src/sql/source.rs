@@ -36,6 +36,12 @@ pub struct Way {
 }
 
 impl Way {
+    /// Into a view of this owner's.
+    pub fn through_view(&self, owner: Arc<Caller>) -> Result<Self> {
+        let way = Self { owners: [&self.owners[..], &[owner]].concat(), ..self.clone() };
+        way.count_use().map(|()| way)
+    }
+
     pub fn count_use(&self) -> Result<()> {
         if self.uses.fetch_add(1, Ordering::Relaxed) >= 2 * MOST_VIEWS || self.owners.len() > DEEPEST_VIEWS {
             refuse!("views are nested at most {DEEPEST_VIEWS} deep, and a statement uses them at most 1,000 times");
@@ -74,11 +80,7 @@ impl Source {
             return TableView::through(caller, &way.owners, name).map(Self::Table);
         };
         let resolve = || {
-            let way = Way {
-                owners: [&way.owners[..], &[caller.acting_for(table.owner.as_deref())?]].concat(),
-                ..way.clone()
-            };
-            way.count_use()?;
+            let way = way.through_view(caller.acting_for(table.owner.as_deref())?)?;
             Resolved::on_way(
                 &Query::new(tokenize(&definition.sql)?)?,
                 Arc::clone(caller),

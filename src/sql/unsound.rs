@@ -8,8 +8,8 @@ use super::functions::LIKE_PATTERN;
 use super::statement::call;
 use crate::{Error, Result};
 
-pub fn mend_or_refuse(query: &mut Query) -> Result<()> {
-    VisitMut::visit(query, &mut Mender).break_value().map_or(Ok(()), |cause| Err(Error::Sql(cause.into())))
+pub fn mend_or_refuse(tree: &mut impl VisitMut) -> Result<()> {
+    VisitMut::visit(tree, &mut Mender).break_value().map_or(Ok(()), |cause| Err(Error::Sql(cause.into())))
 }
 
 struct Mender;
@@ -60,6 +60,33 @@ impl VisitorMut for Mender {
         }
         let has_wildcards = matches!(expr, Expr::SimilarTo { pattern, .. } if pattern.to_string().contains(['%', '_']));
         refuse_if(has_wildcards, "SIMILAR TO does not support % and _; use LIKE, or ~ with a regular expression")
+    }
+
+    fn post_visit_expr(&mut self, expr: &mut Expr) -> Checked {
+        mend_precedence(expr);
+        ControlFlow::Continue(())
+    }
+}
+
+/// The parser reads `a IS DISTINCT FROM b OR c` as `a IS DISTINCT FROM (b OR c)`. This moves such an AND or OR up,
+/// and then past any NOT or AND that binds more tightly.
+#[recursive::recursive]
+fn mend_precedence(expr: &mut Expr) {
+    let (takes_and, operand) = match expr {
+        Expr::BinaryOp { op: BinaryOperator::Or, .. } => return,
+        Expr::BinaryOp { op, right, .. } => (*op == BinaryOperator::And, right),
+        Expr::IsDistinctFrom(_, last) | Expr::IsNotDistinctFrom(_, last) | Expr::UnaryOp { expr: last, .. } => {
+            (false, last)
+        }
+        _ => return,
+    };
+    let Expr::BinaryOp { left, op, right } = &mut **operand else { return };
+    if *op == BinaryOperator::Or || (*op == BinaryOperator::And && !takes_and) {
+        let take = |expr: &mut Expr| std::mem::replace(expr, Expr::value(Value::Null));
+        let (first, op, right) = (take(left), op.clone(), take(right));
+        **operand = first;
+        mend_precedence(expr);
+        *expr = Expr::BinaryOp { left: take(expr).into(), op, right: right.into() };
     }
 }
 

@@ -2,12 +2,13 @@
 
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use arrow::array::{ArrayRef, AsArray, Int32Array, new_empty_array};
 use arrow::datatypes::{DataType, Field, Schema};
 use chrono::NaiveDate;
 use cloakroom_policies::{ColumnAccess, MayReveal, Rows, View};
-use cloakroom_tokens::{ColumnPlan, Mask, MaskInputs, Step};
+use cloakroom_tokens::{ColumnPlan, Mask, MaskInputs, Step, leaf_values};
 use datafusion::catalog::TableProvider;
 use datafusion::common::{self, Column, TableReference};
 use datafusion::datasource::{ViewTable, provider_as_source};
@@ -180,7 +181,7 @@ impl TableView {
                 }
             }
             shown.push(if column.is_changed() {
-                column.show(arguments, caller.now.date_naive())?.alias(name)
+                column.show(arguments, caller)?.alias(name)
             } else {
                 arguments.swap_remove(0)
             });
@@ -243,11 +244,18 @@ impl ColumnView {
         self.leaves.iter().any(|leaf| leaf.revealed.is_some())
     }
 
-    fn show(&self, arguments: Vec<Expr>, today: NaiveDate) -> Result<Expr> {
+    fn show(&self, arguments: Vec<Expr>, caller: &Caller) -> Result<Expr> {
         let is_masked =
             self.leaves.iter().any(|leaf| leaf.revealed.as_ref().is_some_and(|revealed| revealed.mask.is_some()));
         let (leaves, stored) = (self.leaves.clone(), self.stored.clone());
-        let body = move |arguments: &[ArrayRef], _| show(&leaves, &stored, arguments, today);
+        let (today, count) = (caller.now.date_naive(), Arc::clone(&caller.values_revealed));
+        let body = move |arguments: &[ArrayRef], _| {
+            for leaf in leaves.iter().filter(|leaf| leaf.shows_value()) {
+                let tokens = leaf_values(&stored, &arguments[0], &leaf.step.leaf.path[1..])?;
+                count.fetch_add((tokens.len() - tokens.logical_null_count()) as u64, Ordering::Relaxed);
+            }
+            show(&leaves, &stored, arguments, today)
+        };
         let function = Function::pure(
             if is_masked { "mask" } else { "reveal" },
             Role::Show(self.marks(true)),

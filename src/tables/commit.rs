@@ -12,7 +12,7 @@ use crate::catalog::{Change, PastLoad, Record, Retired, State, Storage, StoredFi
 use crate::error::{lock, refuse};
 use crate::{Error, Fault, Result};
 
-const TRIES: u32 = 5;
+const TRIES: u32 = 10;
 
 pub struct TableChange {
     /// The table as the writer saw it, or a new one.

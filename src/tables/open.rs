@@ -4,6 +4,8 @@ use std::sync::Arc;
 use arrow::datatypes::{DataType, Field};
 use cloakroom_formats::{InputFile, Pace, in_order, storage};
 
+use sha2::{Digest, Sha256};
+
 use super::{Overrides, Tables};
 use crate::audit::AuditRows;
 use crate::catalog::{Attachment, Layout, State, Storage, StoredFile, Table};
@@ -18,13 +20,14 @@ pub struct Opened {
     pub dataset: Arc<Dataset>,
     /// For each file of a stored table.
     pub overrides: Vec<Arc<Overrides>>,
-    /// For an attached table, it differs whenever the files do.
+    /// It differs whenever the files do.
     pub stamp: [u8; 32],
 }
 
 #[derive(Default)]
 pub struct Cached {
-    attached: Option<(Opened, Layout)>,
+    /// What was opened last, and under which layout.
+    whole: Option<(Opened, Layout)>,
     /// By path, each with the stamp that it had.
     files: HashMap<String, (String, Arc<dyn InputFile>)>,
     overrides: HashMap<String, (String, Arc<Overrides>)>,
@@ -55,7 +58,7 @@ impl Tables {
                 let opener = Opener::new(&self.formats, Some(state), &input)?
                     .expecting(table.layout.schema.fields().iter().cloned().chain(ignored));
                 let stamp = opener.stamp();
-                let cached = self.with_cache(table, state, |cached| cached.attached.clone());
+                let cached = self.with_cache(table, state, |cached| cached.whole.clone());
                 if let Some((opened, _)) =
                     cached.filter(|(opened, layout)| opened.stamp == stamp && *layout == table.layout)
                 {
@@ -64,9 +67,7 @@ impl Tables {
                 let dataset = opener.open(false)?;
                 check_attached(&dataset, attachment, table)?;
                 finish(dataset, stamp).inspect(|opened| {
-                    self.with_cache(table, state, |cached| {
-                        cached.attached = Some((opened.clone(), table.layout.clone()))
-                    })
+                    self.with_cache(table, state, |cached| cached.whole = Some((opened.clone(), table.layout.clone())))
                 })
             }
         }
@@ -84,6 +85,16 @@ impl Tables {
             .flat_map(StoredFile::paths)
             .map(|path| Ok((path, stamp(path)?)))
             .collect::<Result<HashMap<_, _>>>()?;
+        let mut digest = Sha256::new();
+        files
+            .iter()
+            .flat_map(StoredFile::paths)
+            .for_each(|path| digest.update([path.as_str(), &stamps[path]].concat()));
+        let stamp = digest.finalize().into();
+        let last = self.with_cache(table, state, |cached| cached.whole.clone());
+        if let Some((opened, _)) = last.filter(|(opened, layout)| opened.stamp == stamp && *layout == table.layout) {
+            return Ok(opened);
+        }
         let known = |cached: &Cached, file: &StoredFile| {
             let overrides = match &file.overrides {
                 Some(entry) => {
@@ -125,11 +136,10 @@ impl Tables {
             });
         }
         let names = files.iter().map(|file| shown(&self.home.tables().join(&file.path)));
-        Ok(Opened {
-            dataset: Arc::new(Dataset::of_table(names.zip(inputs).collect(), &table.layout, state)?),
-            overrides,
-            stamp: [0; 32],
-        })
+        let dataset = Arc::new(Dataset::of_table(names.zip(inputs).collect(), &table.layout, state)?);
+        let opened = Opened { dataset, overrides, stamp };
+        self.with_cache(table, state, |cached| cached.whole = Some((opened.clone(), table.layout.clone())));
+        Ok(opened)
     }
 
     /// After a failed read, so that files that were restored are opened anew.

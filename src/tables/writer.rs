@@ -13,7 +13,10 @@ use super::{Opened, Overrides, RowRules, Tables};
 use crate::Result;
 use crate::catalog::{State, StoredFile, Table};
 use crate::error::{lock, refuse};
-use crate::files::{Copy, Dataset, Progress, RowPlace, Sealing, Written, no_progress, protect_once, write_parts};
+use crate::files::{
+    Copy, Dataset, Progress, RowPlace, Sealing, Written, next_part, no_progress, protect_once, write_parts,
+};
+use crate::sql::Runner;
 
 /// A write replaces whole files, so they start small. Each is also an entry in the catalog, so once there are
 /// `SMALL_FILES`, each new one holds a sixteenth of what came before it.
@@ -62,18 +65,28 @@ impl Tables {
 }
 
 impl Writer<'_> {
-    /// Tokenizes a data set's clear rows. `check` sees each batch as it is stored.
+    /// Tokenizes a data set's clear rows, and clusters them if the table asks for it. `check` sees each batch as it is stored.
     pub fn protect(
         self,
         dataset: &Dataset,
         progress: &Progress,
+        runner: &Runner,
         check: &(dyn Fn(&RecordBatch) -> Result<()> + Sync),
     ) -> Result<NewFiles> {
         let protect =
             |batch: &RecordBatch, _| protect_once(&self.plan, batch).and_then(|stored| check(&stored).map(|()| stored));
         let all: Vec<usize> = (0..dataset.files.len()).collect();
-        let files = Copy::new(dataset, progress)
-            .with_parts(&all, &self.table.layout.schema, &protect, |parts| self.insert(parts))?;
+        let files = Copy::new(dataset, progress).with_parts(&all, &self.table.layout.schema, &protect, |parts| {
+            let Some(column) = &self.table.cluster_by else { return self.insert(parts) };
+            let mut sorted = std::thread::scope(|scope| {
+                let batches = in_order(scope, parts, Pace::default(), |part| Ok(part()?.into_iter().map(Ok)));
+                runner.sorted(self.plan.protected_schema(), column, &mut batches.map(|batch| Ok(batch?)))
+            })?;
+            self.insert(std::iter::from_fn(|| {
+                let part = next_part(&mut sorted, |batch| batch).transpose()?;
+                Some(Box::new(|| Ok(part?)) as Part)
+            }))
+        })?;
         Ok(self.finish(files))
     }
 
@@ -170,8 +183,13 @@ impl Writer<'_> {
         let (layout, plan) = (self.table.layout.clone(), self.plan.clone());
         let sealing =
             Sealing { keyring: &self.state.keyring, layout, plan, encrypt: true, partition: Vec::new(), folder: None };
-        let (name, spec) =
-            (StoredFile::new_name(self.table, "parquet")?, WriteSpec::plain(Arc::clone(self.plan.protected_schema())));
+        let (name, spec) = (
+            StoredFile::new_name(self.table, "parquet")?,
+            WriteSpec {
+                key_columns: self.table.cluster_by.iter().chain(&self.table.primary_key).cloned().collect(),
+                ..WriteSpec::plain(Arc::clone(self.plan.protected_schema()))
+            },
+        );
         let written = Written::create(&self.tables.home.tables().join(&name), &*format, spec, Some(&sealing), &fill)?;
         Ok((name, written))
     }

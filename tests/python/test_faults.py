@@ -158,7 +158,7 @@ def test_an_append_matches_columns_by_name_or_is_refused(cr, people):
     assert '"note"' in cr.fails("protect", cr.write("b.csv", "id,ssn,name,region,note\n4,1,a,b,c\n"), *append)
     assert 'lacks the column "ssn"' in cr.fails("protect", cr.write("c.csv", "id,name,region\n4,a,b\n"), *append)
     assert "line 2" in cr.fails("protect", cr.write("d.csv", "id,ssn,name,region\n04,1,a,b\n"), *append)
-    assert "the table's rules" in cr.fails("protect", "a.csv", *append, "--column", "ssn=clear")
+    assert "the table's rules" in cr.fails("protect", "a.csv", *append, "--again", "--column", "ssn=clear")
     cr("protect", "b.csv", *append, "--column", "note=drop", "--column", "ssn=ssn")
     added = cr.rows("SELECT * FROM people WHERE id > 2 ORDER BY id", "everything")
     assert added == [(3, "011223333", "Al", "west"), (4, "1", "a", "b")]
@@ -166,7 +166,7 @@ def test_an_append_matches_columns_by_name_or_is_refused(cr, people):
 
 def test_writers_at_once_all_land(cr):
     cr.write("people.csv", PEOPLE)
-    for arguments in [[["--table", f"t{n}"] for n in range(4)], [["--table", "t0", "--append"]] * 4]:
+    for arguments in [[["--table", f"t{n}"] for n in range(4)], [["--table", "t0", "--append", "--again"]] * 4]:
         writers = [cr.start("protect", "people.csv", *own) for own in arguments]
         assert [(writer.communicate()[1], writer.returncode)[1] for writer in writers] == [0] * 4
     assert cr.rows("SELECT count(*) FROM t0 JOIN t3 USING (ssn)") == [(10,)]

@@ -105,7 +105,7 @@ def test_the_listings_hold_only_what_the_user_may_select(gateway):
         assert tables(nora) == {"crowd": ["id", "ssn", "name", "region"], "people": people}
         assert tables(nora, table_name_filter="p_op%") == {"people": people}
         assert tables(nora, table_types_filter=["VIEW"]) == tables(eve) == {}
-        assert nora.adbc_get_table_types() == ["TABLE"]
+        assert nora.adbc_get_table_types() == ["TABLE", "VIEW"]
         assert nora.adbc_get_table_schema("people").field("born").type == pa.date32()
         assert nora.adbc_get_info()["vendor_name"].lower() == "cloakroom"
         with pytest.raises(flightsql.Error, match="NOT_FOUND"):

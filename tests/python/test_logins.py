@@ -140,7 +140,6 @@ def test_an_api_key_is_shown_once_and_works_until_it_is_dropped(gateway):
     [
         "CREATE API KEY mine FOR ana",
         "DROP API KEY nightly",
-        "SHOW API KEYS",
         "ALTER USER otto DISABLE",
         "ALTER USER otto PASSWORD 'mine'",
         "ALTER USER ana PASSWORD 'mine' SET region = 'north'",

@@ -162,11 +162,11 @@ class Model:
         one, other, key = pick(columns), pick(usable), pick([name for name in columns if name not in PROTECTED])
         return [
             f"SELECT * FROM {t}",
-            f"SELECT count(*), min(id), max(id), max({other}), count({one}) FROM {t}",
-            f"SELECT id, {one} FROM {t} WHERE {condition()} {pick(['AND', 'OR'])} {condition()}",
+            f"SELECT count(*), min(id), max(id), max({other}) AS other, count({one}) FROM {t}",
+            f"SELECT id, {one} AS one FROM {t} WHERE {condition()} {pick(['AND', 'OR'])} {condition()}",
             f"SELECT {one}, count(*) FROM {t} WHERE {condition()} GROUP BY 1",
-            f"SELECT id, {other} FROM {t} ORDER BY {other} DESC NULLS LAST, id LIMIT 3",
-            f"WITH v AS (SELECT * FROM {t} WHERE {condition()}) SELECT v.id, b.{one} FROM v JOIN {t} b USING ({key})",
+            f"SELECT id, {other} AS other FROM {t} ORDER BY other DESC NULLS LAST, id LIMIT 3",
+            f"WITH v AS (SELECT * FROM {t} WHERE {condition()}) SELECT v.id, b.{one} AS one FROM v JOIN {t} b USING ({key})",
             f"SELECT id FROM {t} WHERE {key} IN (SELECT {key} FROM {t} WHERE {condition()})",
         ]
 

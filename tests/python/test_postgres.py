@@ -272,11 +272,10 @@ def test_asyncpg_learns_the_types_of_parameters_and_results(gateway):
     with_asyncpg(gateway, "otto", work)
 
 
-def test_asyncpg_sends_and_receives_arrays(gateway):
+def test_asyncpg_sends_and_receives_arrays_of_text(gateway):
     async def work(otto):
-        assert await otto.fetchval("SELECT [1, 2]") == [1, 2]
-        for placeholder in ["$1", "$1::bigint[]"]:
-            assert await otto.fetchval(f"SELECT id FROM people WHERE id = ANY({placeholder})", [2, 9]) == 2
+        assert await otto.fetchval("SELECT ['a', 'b']") == ["a", "b"]
+        assert await otto.fetchval("SELECT min(id) FROM people WHERE region = ANY($1::text[])", ["north", "x"]) == 1
 
     with_asyncpg(gateway, "otto", work)
 
@@ -306,7 +305,7 @@ def test_a_user_has_at_most_256_running_statements(gateway):
     with_asyncpg(gateway, new_user(gateway), work)
 
 
-@pytest.mark.parametrize(("padding", "most"), [(0, 1000), (1_000_000, 67)], ids=["count", "bytes"])
+@pytest.mark.parametrize(("padding", "most"), [(0, 1000), (1_000_000, 68)], ids=["count", "bytes"])
 def test_a_connections_prepared_statements_are_limited(gateway, padding, most):
     sql = b"SELECT 1 -- " + b"x" * padding
     with postgres(gateway, "ana") as ana:

@@ -185,7 +185,7 @@ def test_a_star_in_a_view_goes_on_meaning_the_same_columns(db, view):
 @pytest.mark.parametrize("kind", ["VIEW", "MATERIALIZED VIEW"])
 def test_a_view_cannot_be_written_to(same_db, kind, sql):
     name = f"view{next(same_db.numbers)}"
-    same_db(f"CREATE {kind} {name} AS SELECT id FROM people")
+    same_db(f"CREATE TABLE {name}_ids AS SELECT id FROM people; CREATE {kind} {name} AS SELECT id FROM {name}_ids")
     same_db.refused(sql.format(name))
     assert same_db(f"SELECT * FROM {name}") == [(1,), (2,), (3,), (4,)]
 
@@ -299,7 +299,5 @@ def test_a_materialized_view_does_not_depend_on_who_asks(same_db, call):
 
 def test_protecting_a_column_leaves_no_clear_copy_in_a_materialized_view(db):
     db(BY_REGION)
-    if db.may("ALTER TABLE people ALTER COLUMN region PROTECTED WITH address"):
-        assert "north" not in db.user("SELECT ON m").post("SELECT * FROM m").text
-    else:
-        assert db.people() == PEOPLE
+    assert "the view m" in db.refused("ALTER TABLE people ALTER COLUMN region PROTECTED WITH address")
+    assert db.people() == PEOPLE

@@ -80,7 +80,7 @@ def test_a_permit_is_a_grant_on_all_rows_that_reveals_nothing(db):
     assert (other.ids(), "delete" in allowed(other)) == ([2, 3, 4], False)
     db.cr("policy", "detach", "ours")
     assert allowed(other) == set()
-    assert "ours" in db.cr.fails("policy", "detach", "ours")
+    assert "no XACML policy" in db.cr.fails("policy", "detach", "ours")
 
 
 def test_a_permit_does_not_spread_a_reveal_that_a_filter_limits(db):

@@ -107,8 +107,31 @@ fn properties(spec: &WriteSpec, sample: Option<&RecordBatch>) -> parquet::errors
         let (field, path) = (spec.schema.field(root), || column.path().clone());
         let distinct = sample.is_some_and(|sample| mostly_distinct(sample.column(root)));
         builder = builder.set_column_dictionary_enabled(path(), !distinct);
+        let x = |name: &str| std::env::var(name).unwrap_or_default();
+        let is_int = matches!(column.physical_type(), parquet::basic::Type::INT32 | parquet::basic::Type::INT64);
+        let how = if !distinct {
+            x("XDICT")
+        } else if is_int {
+            x("XNUM")
+        } else {
+            x("XTEXT")
+        };
+        if how.contains("none") {
+            builder = builder.set_column_compression(path(), Compression::UNCOMPRESSED);
+        }
+        if how.contains("lz4") {
+            builder = builder.set_column_compression(path(), Compression::LZ4_RAW);
+        }
+        if how.contains("delta") && distinct && is_int && !spec.random_columns.contains(field.name()) {
+            builder = builder.set_column_encoding(path(), parquet::basic::Encoding::DELTA_BINARY_PACKED);
+        }
+        if let Ok(rows) = x("XPAGE").parse() {
+            builder = builder.set_data_page_row_count_limit(rows);
+        }
         if spec.random_columns.contains(field.name()) {
-            builder = builder.set_column_statistics_enabled(path(), EnabledStatistics::None);
+            if !spec.key_columns.contains(field.name()) {
+                builder = builder.set_column_statistics_enabled(path(), EnabledStatistics::None);
+            }
             if distinct && spec.codec.is_none() {
                 builder = builder.set_column_compression(path(), Compression::UNCOMPRESSED);
             }

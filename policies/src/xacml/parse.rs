@@ -1,5 +1,7 @@
 //! From XML to a checked document. An element that is not known is an error, never skipped.
 
+use quick_xml::events::Event;
+
 use roxmltree::Node as Element;
 
 use super::functions::{BOOLEAN, Function, Kind};
@@ -35,16 +37,22 @@ impl TryFrom<String> for Document {
 
 /// A document type is refused, so no entity is ever expanded.
 pub fn read_xml(xml: &str) -> Parsed<roxmltree::Document<'_>> {
-    // The library recurses, so depth is measured first. A `<` in a comment can only make this too high.
-    let mut depth = 0_usize;
-    for tag in xml.split('<').skip(1).filter(|tag| !tag.starts_with(['!', '?'])) {
-        let is_empty = tag.split_once('>').is_some_and(|(inside, _)| inside.ends_with('/'));
-        depth = if tag.starts_with('/') { depth.saturating_sub(1) } else { depth + usize::from(!is_empty) };
-        if depth > DEEPEST || xml.len() > LONGEST {
-            return Err(format!("the XML is over 4 MiB, or nested over {DEEPEST} deep"));
+    // That library recurses, so depth is measured first, by one that does not.
+    let (mut depth, mut events) = (0_usize, quick_xml::Reader::from_str(xml));
+    while depth <= DEEPEST && xml.len() <= LONGEST {
+        match events
+            .read_event()
+            .map_err(|_| format!("the XML is not well formed at byte {}", events.error_position()))?
+        {
+            Event::Start(_) => depth += 1,
+            Event::End(_) => depth = depth.saturating_sub(1),
+            Event::Eof => {
+                return roxmltree::Document::parse(xml).map_err(|error| format!("the XML is not well formed: {error}"));
+            }
+            _ => {}
         }
     }
-    roxmltree::Document::parse(xml).map_err(|error| format!("the XML is not well formed: {error}"))
+    Err(format!("the XML is over 4 MiB, or nested over {DEEPEST} deep"))
 }
 
 pub fn name<'a>(element: Element<'a, '_>) -> &'a str {

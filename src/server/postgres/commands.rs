@@ -3,30 +3,7 @@
 use std::time::Duration;
 
 use crate::Script;
-use crate::sql::POSTGRES_VERSION;
-
-/// The settings that are sent after a login. None can be changed.
-pub const REPORTED: [(&str, &str); 9] = [
-    ("server_version", POSTGRES_VERSION),
-    ("server_encoding", "UTF8"),
-    ("client_encoding", "UTF8"),
-    ("DateStyle", "ISO, MDY"),
-    ("IntervalStyle", "postgres"),
-    ("TimeZone", "UTC"),
-    ("integer_datetimes", "on"),
-    ("standard_conforming_strings", "on"),
-    ("is_superuser", "off"),
-];
-
-const OTHERS: [(&str, &str); 7] = [
-    ("server_version_num", "150000"),
-    ("search_path", "public"),
-    ("transaction_isolation", "read committed"),
-    ("default_transaction_isolation", "read committed"),
-    ("transaction_read_only", "off"),
-    ("max_identifier_length", "128"),
-    ("jit", "off"),
-];
+use crate::sql::setting;
 
 /// Any value of these changes nothing here.
 const IGNORED: [&str; 4] = ["application_name", "extra_float_digits", "client_min_messages", "lock_timeout"];
@@ -105,8 +82,4 @@ fn set(words: &[&str]) -> Option<Command> {
 
 fn show(name: &str) -> Option<Command> {
     setting(name).map(|(name, value)| Command::Show(name, value))
-}
-
-fn setting(name: &str) -> Option<(&'static str, &'static str)> {
-    REPORTED.into_iter().chain(OTHERS).find(|(known, _)| known.eq_ignore_ascii_case(name))
 }

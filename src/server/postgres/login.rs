@@ -14,7 +14,7 @@ use tokio::net::TcpStream;
 use tokio_rustls::TlsAcceptor;
 
 use super::socket::Socket;
-use super::{Canceller, Failure, Handled, commands};
+use super::{Canceller, Failure, Handled};
 use crate::Session;
 use crate::identity::Peer;
 use crate::server::Shared;
@@ -82,7 +82,7 @@ async fn log_in<'a>(
     socket.context.authentication_in_progress = false;
     socket.send(Backend::Authentication(Authentication::SASLFinal(proof.unwrap_or_default().into())))?;
     socket.send(Backend::Authentication(Authentication::Ok))?;
-    for (name, value) in commands::REPORTED {
+    for (name, value) in crate::sql::REPORTED_SETTINGS {
         socket.send(Backend::ParameterStatus(ParameterStatus::new(name.into(), value.into())))?;
     }
     let canceller = shared.postgres.register()?;

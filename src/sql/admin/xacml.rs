@@ -26,8 +26,8 @@ pub fn import(state: &State, xml: &str) -> Result<Decided> {
 pub fn detach(state: &State, id: &str) -> Result<Decided> {
     if !state.policy.xacml.contains_key(id) {
         refuse!(
-            "there is no such XACML policy; the ids are: {}",
-            state.policy.xacml.keys().cloned().collect::<Vec<_>>().join(", ")
+            "there is no XACML policy with this id; those attached are {:?}",
+            Vec::from_iter(state.policy.xacml.keys())
         );
     }
     Ok((vec![Change::Remove(RecordId::Xacml(id.to_owned()))], format!("dropped the XACML policy {id}")))

@@ -2,9 +2,8 @@
 
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, BooleanArray, Scalar};
-use arrow::compute::kernels::cmp::eq;
-use arrow::compute::{cast, or_kleene};
+use arrow::array::ArrayRef;
+use arrow::compute::{cast, concat};
 use arrow::datatypes::DataType;
 use datafusion::common::{Result, ScalarValue};
 use datafusion::logical_expr::expr::InList;
@@ -14,7 +13,7 @@ use super::Guard;
 use super::marks::*;
 use super::plans::subquery_of;
 use crate::Error;
-use crate::sql::functions::{Function, Role};
+use crate::sql::functions::{Function, Role, one_of};
 
 /// An expression that has been checked.
 #[derive(Clone)]
@@ -140,8 +139,9 @@ impl Guard<'_> {
             Seen::Clear => {
                 let element = Arc::clone(&mark.element);
                 let token_type = element.token_type(&type_of(expr, scope)?).map_err(Error::from)?;
+                let role = Role::TokenOf(Arc::clone(&element));
                 let body = move |values: &[ArrayRef], _| Ok(element.protect(&values[0])?);
-                Ok(Function::pure("token", Role::Ordinary, 1, token_type, body).call(vec![expr.clone()]))
+                Ok(Function::pure("token", role, 1, token_type, body).call(vec![expr.clone()]))
             }
             Seen::Masked | Seen::Blurred => self.twin(expr, mark).ok_or_else(|| {
                 refusal(format!(
@@ -170,7 +170,6 @@ impl Guard<'_> {
         }
     }
 
-    /// The tokens stay inside the test. As literals in the plan, EXPLAIN would show them.
     fn lookup(&mut self, column: Expr, values: &[Option<ScalarValue>], scope: &Scope) -> Result<Expr> {
         let Operand { expr, marks } = self.expr(column, scope)?;
         let Some(mark) = whole(&marks).filter(|mark| mark.element.scheme().is_deterministic()) else {
@@ -184,26 +183,21 @@ impl Guard<'_> {
             ))
             .into());
         }
+        let column = self.token_behind(&expr, mark, scope)?;
+        let token_type = type_of(&column, scope)?;
         let token = |value: &Option<ScalarValue>| -> Result<ArrayRef> {
             let value = value
                 .as_ref()
                 .ok_or_else(|| refusal("lookup() takes only a literal or a parameter".into()))?
                 .to_array()?;
             let tokens = mark.element.read_typed(&value).and_then(|value| mark.element.protect(&value));
-            Ok(tokens.map_err(|error| Error::from(error).at("lookup"))?)
+            Ok(cast(&tokens.map_err(|error| Error::from(error).at("lookup"))?, &token_type)?)
         };
         let wanted = values.iter().map(token).collect::<Result<Vec<_>>>()?;
         if mark.seen != Seen::Clear {
             self.lookups.push((mark.element.name().to_owned(), wanted.len() as u64));
         }
-        let body = move |columns: &[ArrayRef], rows: usize| {
-            let matches = |found: BooleanArray, token: &ArrayRef| {
-                or_kleene(&found, &eq(&columns[0], &Scalar::new(cast(token, columns[0].data_type())?))?)
-            };
-            Ok(Arc::new(wanted.iter().try_fold(BooleanArray::from(vec![false; rows]), matches)?) as ArrayRef)
-        };
-        Ok(Function::pure("looked_up", Role::Ordinary, 1, DataType::Boolean, body)
-            .call(vec![self.token_behind(&expr, mark, scope)?]))
+        Ok(one_of(concat(&wanted.iter().map(AsRef::as_ref).collect::<Vec<_>>())?)?.call(vec![column]))
     }
 }
 

@@ -3,6 +3,7 @@
 //! A query on these reads nothing else. It is in PostgreSQL's dialect, which `rewrite` turns into the engine's.
 
 mod rewrite;
+mod settings;
 mod tables;
 mod types;
 
@@ -15,6 +16,7 @@ use datafusion::catalog::TableProvider;
 use datafusion::logical_expr::ScalarUDF;
 use datafusion::sql::sqlparser::ast;
 pub use rewrite::column_name;
+pub use settings::{REPORTED_SETTINGS, setting};
 pub use tables::visible_tables;
 pub use types::postgres_type;
 
@@ -33,7 +35,7 @@ pub fn is_relation(name: &str) -> bool {
 pub(super) fn is_on_catalog(query: &Query, caller: &Caller) -> bool {
     let words = || statement::words(&query.tokens);
     let is_bare = |name: &String| name.starts_with("pg_") && is_relation(name) && caller.table(name).is_err();
-    let asks_about_server = |word: String| rewrite::constant(&word).is_some();
+    let asks_about_server = |word: String| rewrite::constant(&word).is_some() || word == "current_setting";
     words().any(|word| word == "pg_catalog" || word == "information_schema")
         || query.relations.iter().any(is_bare)
         || (query.relations.is_empty() && words().any(asks_about_server))
@@ -62,7 +64,13 @@ pub(super) fn functions(caller: &Arc<Caller>) -> Vec<Arc<ScalarUDF>> {
         Ok(Arc::new(names.as_string::<i32>().iter().map(|name| types::id_of(name?)).collect::<Int64Array>())
             as ArrayRef)
     };
+    let current_setting = |arguments: &[ArrayRef], _| {
+        let names = cast(&arguments[0], &DataType::Utf8)?;
+        Ok(Arc::new(names.as_string::<i32>().iter().map(|name| Some(setting(name?)?.1)).collect::<StringArray>())
+            as ArrayRef)
+    };
     let mut functions = functions::identity(caller);
+    functions.push(Function::pure("current_setting", Role::Ordinary, 1, DataType::Utf8, current_setting));
     functions.push(Function::pure("format_type", Role::Ordinary, 2, DataType::Utf8, format_type));
     functions.push(Function::pure("to_regtype", Role::Ordinary, 1, DataType::Int64, to_regtype));
     functions

@@ -75,6 +75,7 @@ fn drop_column(job: &Job, table: &Arc<Table>, at: usize) -> Result<Staged> {
     new.layout.protections.retain(|leaf| leaf.path[0] != name);
     new.blank.retain(|path| path[0] != name);
     new.required.remove(&name);
+    new.cluster_by.take_if(|column| *column == name);
     let forget_grants = move |state: &Arc<State>| {
         require_no_view(&caller, state, &old, &name)?;
         if state.policy.grants().any(|grant| {
@@ -110,6 +111,7 @@ fn rename(job: &Job, table: &Arc<Table>, at: usize, to: &str) -> Result<Staged> 
         .map(|leaf| &mut leaf.path[0])
         .chain(new.blank.iter_mut().map(|path| &mut path[0]))
         .chain(&mut new.primary_key)
+        .chain(&mut new.cluster_by)
         .for_each(respell);
     new.required = table.required.iter().map(|name| if *name == from { &to } else { name }).cloned().collect();
     new.dropped.retain(|dropped| dropped.to_lowercase() != to.to_lowercase());
@@ -166,6 +168,19 @@ fn protect(job: &Job, table: &Arc<Table>, at: usize, element: &str) -> Result<St
     }
     let rules =
         design(caller, &Arc::new(table.layout.schema.project(&[at])?), vec![(name.clone(), element.to_owned())])?;
+    let (asker, source) = (Arc::clone(caller), table.name.clone());
+    let require_no_copy = move |state: &State| {
+        let draws_on_it = |view: &&Arc<Table>| {
+            view.definition.as_ref().is_some_and(|definition| definition.computed_under.contains_key(&source))
+        };
+        match state.tables.values().find(draws_on_it) {
+            Some(view) => {
+                refuse!("{} is materialized, and could keep clear copies; drop that first", asker.name_of_view(view))
+            }
+            None => Ok(()),
+        }
+    };
+    require_no_copy(&caller.state)?;
     let is_filtered = caller.state.policy.grants().any(|grant| filters_on(grant, table, at, caller));
     for leaf in &rules.layout.protections {
         if caller.state.elements.contains_key(&leaf.element) {
@@ -203,7 +218,9 @@ fn protect(job: &Job, table: &Arc<Table>, at: usize, element: &str) -> Result<St
         Ok(RecordBatch::try_new(Arc::clone(&stored), columns)?)
     };
     let change = rewrite_all(job, &rules.draft, table, &new, &protect)?;
-    Ok(redefine(change, new, format!("protected the column {name}"), move |state| rules.changes_for(state)))
+    Ok(redefine(change, new, format!("protected the column {name}"), move |state| {
+        require_no_copy(state).and_then(|()| rules.changes_for(state))
+    }))
 }
 
 fn add_key(job: &Job, table: &Arc<Table>, names: &[String]) -> Result<Staged> {
@@ -245,7 +262,7 @@ fn redefine(
     Staged::new(Some(change), message, None).and(move |state, table| {
         (table.layout, table.dropped, table.blank, table.oldest_version) =
             (new.layout, new.dropped, new.blank, table.version);
-        (table.primary_key, table.required) = (new.primary_key, new.required);
+        (table.primary_key, table.required, table.cluster_by) = (new.primary_key, new.required, new.cluster_by);
         also(state)
     })
 }

@@ -19,9 +19,10 @@ use crate::files::{Dataset, MemoryRows};
 use crate::names::{CLEAR, DROP, Paths, new_name};
 use crate::protect::{Resolved as ResolvedRules, Rules};
 use crate::sql::guard::{Marks, Seen};
-use crate::sql::query::Resolved;
+use crate::sql::query::{QueryOptions, Resolved};
 use crate::sql::row_rules::SystemColumn;
 use crate::sql::script::spell;
+use crate::sql::source::Way;
 use crate::sql::statement::{Query, tokenize};
 use crate::sql::{Caller, materialized, system};
 use crate::tables::{NewFiles, TableChange};
@@ -181,8 +182,15 @@ pub fn refresh(job: &Job, view: &Arc<Table>) -> Result<Staged> {
 pub fn view(job: &Job, name: &str, query: &Query, replaces: bool) -> Result<Staged> {
     let existing =
         job.caller.state.tables.get(name).filter(|existing| replaces && matches!(existing.storage, Storage::View));
-    let (name, resolved) =
-        (if existing.is_some() { name.to_owned() } else { free_name(job, name)? }, job.resolve(query)?);
+    let (name, resolved) = (
+        if existing.is_some() { name.to_owned() } else { free_name(job, name)? },
+        Resolved::on_way(
+            query,
+            Arc::clone(&job.caller),
+            &QueryOptions::default(),
+            Way::default().through_view(Arc::clone(&job.caller))?,
+        )?,
+    );
     let (plan, definition) = (resolved.unguarded()?.1, define(&job.caller, query, &resolved, false)?);
     if materialized::below(&definition, &job.caller.state).iter().any(|source| source.name == name) {
         refuse!("the view {name} would use itself");

@@ -109,11 +109,12 @@ impl SealedLoad {
                 );
             }
             let check = RowCheck::new(caller, &table)?;
-            caller
-                .services()
-                .tables
-                .writer(&caller.state, &table)?
-                .protect(&dataset, &no_progress(), &|stored| check.check(stored))
+            caller.services().tables.writer(&caller.state, &table)?.protect(
+                &dataset,
+                &no_progress(),
+                &caller.services().runner,
+                &|stored| check.check(stored),
+            )
         })?;
         written.keep();
         caller.request.activity.note(|record| record.rows = Some(written.files.iter().map(|file| file.rows).sum()));

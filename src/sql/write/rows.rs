@@ -14,7 +14,7 @@ use super::assign::{Assignment, Destination, RowCheck, Value, deciding_columns, 
 use super::{Job, Staged, Step, rows_in_words};
 use crate::catalog::{StoredFile, Table};
 use crate::error::{lock, refuse};
-use crate::files::{PART_BYTES, PART_ROWS, RowPlace, bytes_of_batch};
+use crate::files::{RowPlace, next_part};
 use crate::sql::query::{Planned, Resolved};
 use crate::sql::reader::place_of;
 use crate::sql::row_rules::SystemColumn;
@@ -194,29 +194,18 @@ pub fn insert(job: &Job, writer: &Writer, step: Prepared, check: &RowCheck) -> R
         let stored = RecordBatch::try_new(Arc::clone(schema), columns)?;
         check.check(&stored).map(|()| stored)
     };
-    let mut next_part = || {
-        let (mut batches, mut count, mut bytes) = (Vec::new(), 0, 0);
-        while count < PART_ROWS
-            && bytes < PART_BYTES
-            && let Some(batch) = job.wait(rows.batches.try_next())?
-        {
-            (count, bytes) = (count + batch.num_rows(), bytes + bytes_of_batch(&batch));
-            let is_system =
-                |(assignment, _): &(&Assignment, &ArrayRef)| matches!(assignment.destination, Destination::System(_));
-            lock(&system).extend(
-                assignments
-                    .iter()
-                    .zip(batch.columns())
-                    .filter(is_system)
-                    .map(|(assignment, values)| (assignment.destination, Arc::clone(values))),
-            );
-            batches.extend((batch.num_rows() > 0).then_some(batch));
-        }
-        Ok::<_, Error>((!batches.is_empty()).then_some(batches))
+    let note_system_columns = |batch: &RecordBatch| {
+        let values = assignments.iter().map(|assignment| assignment.destination).zip(batch.columns().iter().cloned());
+        lock(&system).extend(values.filter(|(destination, _)| matches!(destination, Destination::System(_))));
     };
+    let mut batches = std::iter::from_fn(|| job.wait(rows.batches.try_next()).transpose())
+        .inspect(|batch| batch.iter().for_each(note_system_columns));
     let mut has_failed = false;
     let parts = std::iter::from_fn(|| {
-        let part = (!has_failed).then(&mut next_part)?.inspect_err(|_| has_failed = true).transpose()?;
+        let part = (!has_failed)
+            .then(|| next_part(&mut batches, |batch| batch))?
+            .inspect_err(|_| has_failed = true)
+            .transpose()?;
         Some(Box::new(move || Ok(part?.into_iter().map(store).collect::<Result<Vec<_>>>()?)) as Part)
     });
     let (mut files, system, mut first) = (writer.insert(parts)?, std::mem::take(&mut *lock(&system)), 0);
