@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 from random import Random
 
 import duckdb
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from teams import FUTURE, PAST, grant, in_order, literal, values
 
@@ -166,7 +168,8 @@ class Model:
             f"SELECT id, {one} AS one FROM {t} WHERE {condition()} {pick(['AND', 'OR'])} {condition()}",
             f"SELECT {one}, count(*) FROM {t} WHERE {condition()} GROUP BY 1",
             f"SELECT id, {other} AS other FROM {t} ORDER BY other DESC NULLS LAST, id LIMIT 3",
-            f"WITH v AS (SELECT * FROM {t} WHERE {condition()}) SELECT v.id, b.{one} AS one FROM v JOIN {t} b USING ({key})",
+            f"WITH v AS (SELECT * FROM {t} WHERE {condition()}) "
+            f"SELECT v.id, b.{one} AS one FROM v JOIN {t} b USING ({key})",
             f"SELECT id FROM {t} WHERE {key} IN (SELECT {key} FROM {t} WHERE {condition()})",
         ]
 
@@ -209,13 +212,13 @@ PRYING = [
 
 
 def outcome(session, sql):
-    """Which of several bad rows fails first is left to chance, and so are a plan's times."""
+    """Which of several bad rows fails first is left to chance, and so are a plan's times and inner names."""
     answer = session.post(sql)
     if answer.is_error:
         return answer.status_code, re.sub(r"'.*'", "", answer.json()["detail"].partition("\n")[0])
     if "ANALYZE" in sql:
         return re.findall(r"\w+Exec|splits=[\d/]+|output_rows=\d+", answer.text)
-    return answer.json() | {"rows": sorted(map(str, answer.json().get("rows", [])))}
+    return answer.json() | {"rows": sorted(re.sub("[0-9a-f]{32}", "", str(row)) for row in answer.json()["rows"])}
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -234,3 +237,25 @@ def test_what_is_hidden_changes_no_result_and_no_error(module_db, seed):
             outcomes.append({sql: outcome(session, sql) for sql in statements})
             assert module_db(f"SELECT *, _acl FROM {model.table}") == before
         assert outcomes[0] == outcomes[1]
+
+
+def test_a_masked_column_is_filtered_and_sorted_by_its_mask_over_many_row_groups(module_db):
+    """Nothing may be pruned by the stored values, which are in another order."""
+    db, ssns = module_db, [f"{number:03}-00-{number * 7919 % 10_000:04}" for number in range(1000)]
+    pq.write_table(pa.table({"id": range(1000), "ssn": ssns}), db.cr.folder / "a.parquet", row_group_size=20)
+    db.cr("attach", "attached", "a.parquet", "--column=ssn=ssn")
+    db("CREATE TABLE stored (id BIGINT, ssn TEXT PROTECTED WITH ssn)")
+    for first in range(0, 1000, 100):
+        db(f"INSERT INTO stored {values(enumerate(ssns[first : first + 100], first))}")
+    user = db.user("SELECT ON attached", "SELECT ON stored", "REVEAL ON ELEMENT ssn MASKED WITH last(4)")
+    masked = pa.table({"id": range(1000), "ssn": list(map(VIEWS["last(4)"], ssns))})
+    for rest in [
+        "ORDER BY ssn LIMIT 5",
+        "ORDER BY ssn DESC LIMIT 5",
+        "WHERE ssn = '***-**-7919'",
+        "WHERE ssn = '001-00-7919'",
+        "WHERE ssn < '***-**-0100' AND id > 500",
+        "WHERE ssn >= '500'",
+    ]:
+        expected = duckdb.from_arrow(masked).query("t", f"SELECT * FROM t {rest}").fetchall()
+        assert user(f"SELECT * FROM attached {rest}") == user(f"SELECT * FROM stored {rest}") == expected, rest

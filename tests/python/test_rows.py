@@ -191,7 +191,7 @@ def test_overrides_go_to_the_row_with_the_same_key_when_the_rows_are_replaced(db
         loader("INSERT OVERWRITE people (id) VALUES (9), (3), (1)")
     else:
         rows = pa.table({"id": [9, 3, 1], "y": [0] * 3} | {name: ["1"] * 3 for name in ["ssn", "name", "region"]})
-        with cloakroom.connect(db.gateway.url, api_key=loader.key) as connection:
+        with cloakroom.connect(db.gateway.url, api_key=db.key) as connection:
             connection.write("people", rows, mode="overwrite")
     assert overrides(db) == [(1, ["legal"], 2999), (3, None, 2999), (9, None, None)]
 
@@ -206,18 +206,12 @@ def test_a_row_does_not_inherit_the_end_of_an_earlier_one_with_its_key(db, mode)
 def test_a_load_over_http_keeps_the_key_unique_and_hidden_rows_in_place(db):
     db("CREATE TABLE t (id BIGINT PRIMARY KEY); INSERT INTO t VALUES (1), (2); UPDATE t SET _acl = [] WHERE id = 1")
     with cloakroom.connect(db.gateway.url, api_key=db.user("SELECT, INSERT, DELETE ON t").key) as connection:
-        for ids, mode in [([2], "append"), ([3, 3], "append"), ([None, 3], "append"), ([1], "overwrite")]:
+        for ids, mode in [([2], "append"), ([3, 3], "append"), ([None, 3], "append"), ([5], "overwrite")]:
             with pytest.raises(cloakroom.Error):
                 connection.write("t", pa.table({"id": ids}), mode=mode)
         assert db.ids("t") == [1, 2]
         assert db.user("SELECT, INSERT, DELETE ON t")("INSERT OVERWRITE t VALUES (4)") == 1
         assert db.ids("t") == [1, 4]
-        try:
-            connection.write("t", pa.table({"id": [5]}), mode="overwrite")
-        except cloakroom.Error:
-            assert db.ids("t") == [1, 4]
-        else:
-            assert db.ids("t") == [1, 5]
 
 
 def test_an_expired_row_vanishes_at_once_in_every_interface(db):

@@ -122,6 +122,29 @@ def test_columns_keep_their_types(db):
     ]
 
 
+def test_an_insert_may_select_one_expression_twice(db):
+    assert db("INSERT INTO people (id, region, y) SELECT 9, NULL, NULL") == 1
+    assert db("INSERT INTO people (id, y) SELECT (SELECT max(id) + 1 FROM people), (SELECT max(y) FROM people)") == 1
+    assert db("SELECT id, y FROM people WHERE id > 4") == [(9, None), (10, 20)]
+
+
+@pytest.mark.parametrize(
+    ("sql", "ids", "stored"),
+    [
+        ("DELETE FROM t WHERE id = 9 OR id NOT IN (SELECT other FROM t)", [1, 2], []),
+        ("INSERT INTO t (id, code) VALUES (3, '007'), (4, 8)", [1, 2, 3, 4], [("007",), ("8",)]),
+        ("UPDATE t SET amount = 1234567890123456.71 WHERE id = 1", [1, 2], [("1234567890123456.71",)]),
+    ],
+)
+def test_a_write_neither_loses_rows_nor_changes_values(db, sql, ids, stored):
+    """The engine alone gets these wrong. Refusing them is right too."""
+    db("CREATE TABLE t (id INT, other INT, code TEXT, amount DECIMAL(20, 2))")
+    db("INSERT INTO t (id, other) VALUES (1, 1), (2, NULL)")
+    expected = (ids, stored) if db.may(sql) else ([1, 2], [])
+    cells = db("SELECT coalesce(code, CAST(amount AS TEXT)) FROM t WHERE code IS NOT NULL OR amount IS NOT NULL")
+    assert (db.ids("t"), cells) == expected
+
+
 def test_if_not_exists_and_a_key_of_several_columns(db):
     db("CREATE TABLE IF NOT EXISTS people (z INT); CREATE TABLE IF NOT EXISTS people AS SELECT 1 AS z")
     assert db.people() == PEOPLE
