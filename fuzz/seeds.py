@@ -1,4 +1,4 @@
-"""seeds.py TARGET FOLDER writes first inputs to FOLDER/corpus, and words from the parser's source to FOLDER/dictionary."""
+"""seeds.py TARGET FOLDER writes first inputs to FOLDER/corpus, and the parser's words to FOLDER/dictionary."""
 
 import json
 import os
