@@ -24,6 +24,8 @@ pub use catalog::{Creation, Home, Verified};
 pub use client::{Client, Login};
 pub use cloakroom_formats as formats;
 pub use error::{Error, Fault, Result};
+#[doc(hidden)]
+pub use files::Descriptor;
 pub use files::{Destination, Input, Output, Progress, TextSettings};
 pub use gateway::Gateway;
 pub use protect::{Decision, Report, Rules, ScanReport, Target, scan};

@@ -78,6 +78,8 @@ pub struct WriteSpec<'a> {
     pub random_columns: HashSet<String>,
     /// Columns that rows are looked up by, which are described even so.
     pub key_columns: HashSet<String>,
+    /// Whether to choose what is fastest to read again, over what every other program can read.
+    pub is_for_scans: bool,
 }
 
 impl WriteSpec<'_> {
@@ -89,6 +91,7 @@ impl WriteSpec<'_> {
             codec: None,
             random_columns: HashSet::new(),
             key_columns: HashSet::new(),
+            is_for_scans: false,
         }
     }
 }

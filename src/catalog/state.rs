@@ -140,9 +140,9 @@ impl State {
 
     /// The views that name a table.
     pub fn dependents<'a>(&'a self, table: &'a str) -> impl Iterator<Item = &'a Arc<Table>> {
-        self.tables
-            .values()
-            .filter(move |view| view.definition.as_ref().is_some_and(|definition| definition.sources.contains(table)))
+        self.tables.values().filter(move |view| {
+            view.definition.as_ref().is_some_and(|definition| definition.sources.contains_key(table))
+        })
     }
 
     /// One key for every `shift` mask, so that a person has one offset in all tables.

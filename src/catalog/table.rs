@@ -62,8 +62,8 @@ pub enum Storage {
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Definition {
     pub sql: String,
-    /// The tables and views that it names.
-    pub sources: BTreeSet<String>,
+    /// The tables and views that it names, each with the columns that it had then, which are what `*` stands for.
+    pub sources: BTreeMap<String, BTreeSet<String>>,
     /// For a materialized view, the `row_rules_version` of each table below it when it was computed.
     pub computed_under: BTreeMap<String, u64>,
 }

@@ -158,9 +158,8 @@ pub fn next_part<T, E>(
     batch_of: impl Fn(&T) -> &RecordBatch,
 ) -> std::result::Result<Option<Vec<T>>, E> {
     let (mut part, mut rows, mut bytes) = (Vec::new(), 0, 0);
-    let x = |name: &str, usual: usize| std::env::var(name).map_or(usual, |v| v.parse().unwrap_or(usual));
-    while rows < x("XROWS", PART_ROWS)
-        && bytes < x("XBYTES", PART_BYTES)
+    while rows < PART_ROWS
+        && bytes < PART_BYTES
         && let Some(item) = items.next().transpose()?
     {
         let batch = batch_of(&item);

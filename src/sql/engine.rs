@@ -4,6 +4,7 @@ use std::collections::HashSet;
 use std::sync::{Arc, LazyLock};
 
 use chrono::{DateTime, Utc};
+use datafusion::common::format::{ExplainAnalyzeCategories, MetricCategory, MetricType};
 use datafusion::common::tree_node::TreeNodeRecursion;
 use datafusion::common::{Result, plan_err};
 use datafusion::execution::{SessionState, SessionStateBuilder, SessionStateDefaults as Defaults};
@@ -12,6 +13,7 @@ use datafusion::optimizer::{Optimizer, OptimizerRule};
 use datafusion::prelude::SessionConfig;
 
 use super::in_lists::KeepListsApart;
+use super::in_subqueries::ThreeValuedIn;
 use super::late_reveal::LateReveal;
 use super::{Runner, bounds};
 
@@ -36,11 +38,13 @@ pub fn session(own_functions: Vec<Arc<ScalarUDF>>, runner: &Runner, now: DateTim
     // A sort sets this aside for each thread, which a small pool does not have.
     let set_aside = &mut config.options_mut().execution.sort_spill_reservation_bytes;
     *set_aside = (runner.limits.memory_bytes as usize / 64).min(10 << 20);
-    for pair in std::env::var("XSET").unwrap_or_default().split_whitespace() {
-        if let Some((k, v)) = pair.split_once('=') {
-            let _ = config.options_mut().set(&format!("datafusion.{k}"), v);
-        }
-    }
+    // One shared table spares a join from dealing out its larger side. One thread builds it, while the others wait.
+    let threads = config.target_partitions();
+    config.options_mut().optimizer.hash_join_single_partition_threshold = (512 << 20) / (threads * threads).max(4);
+    // Sizes in bytes and counts of batches would tell of hidden rows.
+    config.options_mut().explain.analyze_level = MetricType::Summary;
+    config.options_mut().explain.analyze_categories =
+        ExplainAnalyzeCategories::Only(vec![MetricCategory::Rows, MetricCategory::Timing]);
     let mut planners = Defaults::default_expr_planners();
     planners.push(Arc::new(bounds::Concatenation::default()));
     let mut session = SessionStateBuilder::new()
@@ -62,7 +66,7 @@ pub fn session(own_functions: Vec<Arc<ScalarUDF>>, runner: &Runner, now: DateTim
 
 fn rules() -> Vec<Arc<dyn OptimizerRule + Send + Sync>> {
     let mut rules = Optimizer::new().rules;
-    rules.insert(0, Arc::new(KeepListsApart));
+    rules.splice(..0, [Arc::new(ThreeValuedIn) as _, Arc::new(KeepListsApart) as _]);
     rules
 }
 

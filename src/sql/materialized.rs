@@ -64,7 +64,7 @@ fn is_a_write(privilege: Privilege) -> bool {
 
 /// Every table and view that it draws on, at any depth.
 pub fn below<'a>(definition: &Definition, state: &'a State) -> Vec<&'a Table> {
-    let (mut found, mut unvisited): (Vec<&Table>, _) = (Vec::new(), Vec::from_iter(definition.sources.clone()));
+    let (mut found, mut unvisited): (Vec<&Table>, _) = (Vec::new(), Vec::from_iter(definition.sources.keys().cloned()));
     while let Some(name) = unvisited.pop() {
         if let Some(table) = state.tables.get(&name).filter(|_| found.iter().all(|seen| seen.name != name)) {
             found.push(table);
@@ -72,7 +72,7 @@ pub fn below<'a>(definition: &Definition, state: &'a State) -> Vec<&'a Table> {
                 table
                     .definition
                     .iter()
-                    .flat_map(|definition| definition.sources.iter().chain(definition.computed_under.keys()))
+                    .flat_map(|definition| definition.sources.keys().chain(definition.computed_under.keys()))
                     .cloned(),
             );
         }

@@ -22,7 +22,8 @@ use super::source::{Source, Way};
 use super::spelling::Spellings;
 use super::statement::{Query, parse_query};
 use super::view::TableView;
-use super::{Caller, Part, Rows, engine, errors, functions, row_rules, system, unsound};
+use super::{Caller, Part, Rows, engine, errors, functions, literals, row_rules, system, unsound};
+use crate::catalog::Definition;
 use crate::tables::Hold;
 use crate::{Error, Result};
 
@@ -106,6 +107,16 @@ impl Resolved {
         Ok(Self { caller, sources, way, query: query.clone(), options: options.clone(), spellings, is_on_catalog })
     }
 
+    /// Without the columns that its tables have gained since.
+    pub fn limited_to(mut self, definition: &Definition) -> Self {
+        for (name, source) in &mut self.sources {
+            if let (Source::Table(view), Some(then)) = (source, definition.sources.get(name)) {
+                view.columns.retain(|column| then.contains(column.stored.name()));
+            }
+        }
+        self
+    }
+
     /// With those below its views.
     pub fn tables(&self) -> Vec<&TableView> {
         self.sources.iter().flat_map(|(_, source)| source.tables()).collect()
@@ -182,6 +193,7 @@ impl Resolved {
         let mut session = engine::session(functions, &caller.services().runner, now);
         if self.query.has_exact_numbers {
             session.config_mut().options_mut().sql_parser.parse_float_as_decimal = true;
+            literals::keep_text(&mut query);
         } else if options.part.is_some() {
             // One thread keeps the rows in order, so that a reader can take up a part where it broke off.
             session.config_mut().options_mut().execution.target_partitions = 1;

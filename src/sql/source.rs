@@ -88,7 +88,10 @@ impl Source {
                 way,
             )
         };
-        Ok(Self::View(Arc::clone(&table), Box::new(resolve().map_err(|error| explain_view(&table, caller, error))?)))
+        Ok(Self::View(
+            Arc::clone(&table),
+            Box::new(resolve().map_err(|error| explain_view(&table, caller, error))?.limited_to(definition)),
+        ))
     }
 
     pub fn table(&self) -> &Arc<Table> {

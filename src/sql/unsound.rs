@@ -5,6 +5,7 @@ use std::ops::ControlFlow;
 use datafusion::sql::sqlparser::ast::*;
 
 use super::functions::LIKE_PATTERN;
+use super::literals;
 use super::statement::call;
 use crate::{Error, Result};
 
@@ -35,7 +36,10 @@ impl VisitorMut for Mender {
                     )?;
                     unvisited.extend([&mut **left, &mut **right]);
                 }
-                SetExpr::Select(select) => mend_using(select, query.order_by.as_ref())?,
+                SetExpr::Select(select) => {
+                    name_repeats(select);
+                    mend_using(select, query.order_by.as_ref())?
+                }
                 _ => {}
             }
         }
@@ -64,6 +68,7 @@ impl VisitorMut for Mender {
 
     fn post_visit_expr(&mut self, expr: &mut Expr) -> Checked {
         mend_precedence(expr);
+        literals::keep_digits(expr);
         ControlFlow::Continue(())
     }
 }
@@ -87,6 +92,22 @@ fn mend_precedence(expr: &mut Expr) {
         **operand = first;
         mend_precedence(expr);
         *expr = Expr::BinaryOp { left: take(expr).into(), op, right: right.into() };
+    }
+}
+
+/// The engine refuses two columns of one name, as in `SELECT NULL, NULL`. It names a subquery after its column.
+fn name_repeats(select: &mut Select) {
+    let mut counts = std::collections::HashMap::new();
+    for item in &mut select.projection {
+        let SelectItem::UnnamedExpr(expr) = item else { continue };
+        let name = if matches!(expr, Expr::Subquery(_)) { "subquery".into() } else { expr.to_string() };
+        let earlier = *counts.entry(name.clone()).and_modify(|count| *count += 1).or_insert(0);
+        if earlier > 0 {
+            *item = SelectItem::ExprWithAlias {
+                expr: expr.clone(),
+                alias: Ident::with_quote('"', format!("{name}:{earlier}")),
+            };
+        }
     }
 }
 

@@ -140,7 +140,7 @@ impl Tables {
     }
 }
 
-/// With `keeps_age`, a new row also counts as inserted when the old one was, unless that has expired.
+/// With `keeps_age`, a new row also counts as inserted when the old one was.
 fn pass_on(
     writer: &Writer,
     table: &Table,
@@ -156,7 +156,10 @@ fn pass_on(
         for (from, row) in matches {
             let (inherited, own) =
                 (old.overrides[from.file].rows(from.row as u64..from.row as u64 + 1).remove(0), &mut rules[row]);
-            if keeps_age && !inherited.has_expired(now, table.ttl) {
+            // Or the outcome would depend on whether it has been vacuumed yet.
+            if inherited.has_expired(now, table.ttl) {
+                continue;
+            } else if keeps_age {
                 own.inserted = inherited.inserted;
             }
             (own.acl, own.expires) = (own.acl.take().or(inherited.acl), own.expires.or(inherited.expires));

@@ -187,6 +187,7 @@ impl Writer<'_> {
             StoredFile::new_name(self.table, "parquet")?,
             WriteSpec {
                 key_columns: self.table.cluster_by.iter().chain(&self.table.primary_key).cloned().collect(),
+                is_for_scans: true,
                 ..WriteSpec::plain(Arc::clone(self.plan.protected_schema()))
             },
         );

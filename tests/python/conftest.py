@@ -20,8 +20,8 @@ ROOT = Path(__file__).resolve().parents[2]
 CORPUS = Path(os.environ.get("CLOAKROOM_CORPUS", ROOT.parent / "shared" / "corpus"))
 
 # No test may reach the developer's own gateway, database, bucket or proxy, from this process or from a child.
-for name in os.environ.keys() - {"CLOAKROOM_BINARY", "CLOAKROOM_CORPUS"}:
-    if name.startswith(("CLOAKROOM_", "AWS_", "PG")) or name.lower().endswith("_proxy"):
+for name in os.environ.keys() - {"CLOAKROOM_BINARY", "CLOAKROOM_CORPUS", "CLOAKROOM_KILLS"}:
+    if name.startswith(("CLOAKROOM_", "AWS_", "PG", "VAULT_", "BAO_", "VAULT_")) or name.lower().endswith("_proxy"):
         del os.environ[name]
 
 

@@ -305,9 +305,9 @@ def test_a_user_has_at_most_256_running_statements(gateway):
     with_asyncpg(gateway, new_user(gateway), work)
 
 
-@pytest.mark.parametrize(("padding", "most"), [(0, 1000), (1_000_000, 68)], ids=["count", "bytes"])
+@pytest.mark.parametrize(("padding", "most"), [(0, 1000), (1_000_000, 67)], ids=["count", "bytes"])
 def test_a_connections_prepared_statements_are_limited(gateway, padding, most):
-    sql = b"SELECT 1 -- " + b"x" * padding
+    sql = b"SELECT '%s'" % (b"x" * padding)
     with postgres(gateway, "ana") as ana:
         results = (ana.pgconn.prepare(b"s%d" % number, sql) for number in range(most + 1))
         taken = sum(result.status == psycopg.pq.ExecStatus.COMMAND_OK for result in results)

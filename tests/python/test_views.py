@@ -10,7 +10,7 @@ NESTED = [
     "SELECT id, ssn FROM w",
     "WITH c AS (SELECT * FROM w) SELECT id, ssn FROM c",
     "SELECT id, (SELECT first_value(ssn) FROM v WHERE v.id = w.id) FROM w",
-    "SELECT a.id, b.ssn FROM v a JOIN w b ON a.ssn = b.ssn",
+    "SELECT a.id, b.ssn FROM v a JOIN w b ON a.id = b.id",
 ]
 
 

@@ -3,9 +3,10 @@
 from datetime import date
 from decimal import Decimal
 
+import duckdb
 import pytest
 from clients import PASSWORD, eventually, flight, postgres
-from teams import COLUMNS, NORTH, PEOPLE, TOKENIZE, WRITE
+from teams import COLUMNS, NORTH, PEOPLE, TOKENIZE, WRITE, in_order
 
 CLEAR, MASK = "REVEAL ON people", "REVEAL ON people (ssn) MASKED WITH last(4)"
 MERGE = "MERGE INTO people p USING (VALUES (1), (9)) s(id) ON p.id = s.id"
@@ -137,12 +138,12 @@ def test_an_insert_may_select_one_expression_twice(db):
     ],
 )
 def test_a_write_neither_loses_rows_nor_changes_values(db, sql, ids, stored):
-    """The engine alone gets these wrong. Refusing them is right too."""
+    """The engine alone gets these wrong."""
     db("CREATE TABLE t (id INT, other INT, code TEXT, amount DECIMAL(20, 2))")
     db("INSERT INTO t (id, other) VALUES (1, 1), (2, NULL)")
-    expected = (ids, stored) if db.may(sql) else ([1, 2], [])
+    db(sql)
     cells = db("SELECT coalesce(code, CAST(amount AS TEXT)) FROM t WHERE code IS NOT NULL OR amount IS NOT NULL")
-    assert (db.ids("t"), cells) == expected
+    assert (db.ids("t"), cells) == (ids, stored)
 
 
 def test_if_not_exists_and_a_key_of_several_columns(db):
@@ -599,3 +600,25 @@ def test_writes_are_audited_without_their_values(db):
     assert eventually(lambda: db(f"SELECT 1 {mine} AND tokenized = 2"))
     assert "Marker" not in str(db("SELECT statement FROM audit_log"))
     assert b"Marker" not in db.cr.stored_bytes()
+
+
+@pytest.mark.parametrize(
+    "subquery",
+    [
+        "SELECT b FROM n",
+        "SELECT b FROM n WHERE b > 0",
+        "SELECT b FROM n WHERE false",
+        "SELECT b FROM n m WHERE m.g = n.g",
+    ],
+)
+def test_in_with_a_subquery_has_three_values(same_db, subquery):
+    rows = "n(a, b, g) AS (VALUES (1, 1, 1), (2, NULL, 1), (NULL, 3, 2), (4, 3, 2), (NULL, NULL, 3))"
+    for test in [
+        "a NOT IN ({})",
+        "g = 9 OR a NOT IN ({})",
+        "NOT (g = 9 OR a IN ({}))",
+        "(a IN ({})) IS NULL",
+        "g = 3 OR a IN ({})",
+    ]:
+        sql = f"WITH {rows} SELECT a, g FROM n WHERE {test.format(subquery)}"
+        assert same_db(sql) == in_order(duckdb.sql(sql).fetchall()), sql

@@ -6,7 +6,7 @@ use arrow::datatypes::{DataType, Field, IntervalUnit, TimeUnit};
 use arrow::row::{RowConverter, SortField};
 use parquet::arrow::arrow_writer::{ArrowColumnChunk, ArrowRowGroupWriterFactory, compute_leaves};
 use parquet::arrow::{ArrowSchemaConverter, ArrowWriter};
-use parquet::basic::Compression;
+use parquet::basic::{Compression, Encoding, Type};
 use parquet::encryption::encrypt::FileEncryptionProperties;
 use parquet::errors::ParquetError;
 use parquet::file::metadata::KeyValue;
@@ -95,6 +95,7 @@ fn properties(spec: &WriteSpec, sample: Option<&RecordBatch>) -> parquet::errors
         .set_statistics_enabled(EnabledStatistics::Chunk)
         .set_offset_index_disabled(true)
         .set_write_batch_size(BATCH_ROWS)
+        .set_data_page_row_count_limit(16 * BATCH_ROWS)
         .set_key_value_metadata(descriptor);
     if let Some(key) = spec.key {
         let encryption = FileEncryptionProperties::builder(key.key.expose_secret().to_vec());
@@ -107,28 +108,20 @@ fn properties(spec: &WriteSpec, sample: Option<&RecordBatch>) -> parquet::errors
         let (field, path) = (spec.schema.field(root), || column.path().clone());
         let distinct = sample.is_some_and(|sample| mostly_distinct(sample.column(root)));
         builder = builder.set_column_dictionary_enabled(path(), !distinct);
-        let x = |name: &str| std::env::var(name).unwrap_or_default();
-        let is_int = matches!(column.physical_type(), parquet::basic::Type::INT32 | parquet::basic::Type::INT64);
-        let how = if !distinct {
-            x("XDICT")
-        } else if is_int {
-            x("XNUM")
-        } else {
-            x("XTEXT")
-        };
-        if how.contains("none") {
-            builder = builder.set_column_compression(path(), Compression::UNCOMPRESSED);
+        let is_random = spec.random_columns.contains(field.name());
+        if spec.is_for_scans {
+            // Packed numbers and a dictionary's indexes are small already, and LZ4 is the fastest to undo.
+            let is_integer = matches!(column.physical_type(), Type::INT32 | Type::INT64);
+            let codec = if distinct && !is_integer { Compression::LZ4_RAW } else { Compression::UNCOMPRESSED };
+            builder = builder.set_column_compression(
+                path(),
+                if field.data_type().is_nested() { Compression::LZ4_RAW } else { codec },
+            );
+            if is_integer && !is_random {
+                builder = builder.set_column_encoding(path(), Encoding::DELTA_BINARY_PACKED);
+            }
         }
-        if how.contains("lz4") {
-            builder = builder.set_column_compression(path(), Compression::LZ4_RAW);
-        }
-        if how.contains("delta") && distinct && is_int && !spec.random_columns.contains(field.name()) {
-            builder = builder.set_column_encoding(path(), parquet::basic::Encoding::DELTA_BINARY_PACKED);
-        }
-        if let Ok(rows) = x("XPAGE").parse() {
-            builder = builder.set_data_page_row_count_limit(rows);
-        }
-        if spec.random_columns.contains(field.name()) {
+        if is_random {
             if !spec.key_columns.contains(field.name()) {
                 builder = builder.set_column_statistics_enabled(path(), EnabledStatistics::None);
             }

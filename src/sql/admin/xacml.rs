@@ -1,6 +1,6 @@
 use std::sync::Arc;
 
-use cloakroom_policies::xacml::{self, ACTION_ID, ACTIONS, Document, RESOURCE_ID};
+use cloakroom_policies::xacml::{self, ACTION_ID, ACTIONS, Document, RESOURCE_ID, ROLE, SUBJECT_ID};
 
 use super::Decided;
 use super::policy::spell_grant;
@@ -64,7 +64,10 @@ pub fn unmatched(document: &Document, state: &State) -> std::collections::BTreeS
         .into_iter()
         .filter(|name| ACTIONS.iter().all(|(_, action)| !name.eq_ignore_ascii_case(action)));
     let known = ACTIONS.map(|(_, action)| action).join(", ");
+    let people = [document.names(SUBJECT_ID), document.names(ROLE)].concat().into_iter();
+    let people = people.filter(|name| state.policy.principal(&name.to_lowercase()).is_none());
     tables
+        .chain(people.map(|name| (format!("it names the user or role {name:?}, who does not exist"), false)))
         .chain(
             actions.map(|name| {
                 (format!("it names the action {name:?}, which is none of {known}"), document.has_deny_rule())

@@ -1,11 +1,13 @@
 //! ALTER TABLE and VACUUM.
 
+use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
 use arrow::datatypes::{FieldRef, Schema};
 use cloakroom_policies::{Grant, Privilege, Scope};
 use cloakroom_tokens::Mask;
+use datafusion::sql::sqlparser::ast;
 use datafusion::sql::sqlparser::tokenizer::Token;
 
 use super::assign::{Destination, destinations};
@@ -17,7 +19,7 @@ use crate::names::{CLEAR, DROP};
 use crate::sql::row_filter::RowFilter;
 use crate::sql::row_rules::SystemColumn;
 use crate::sql::script::spell;
-use crate::sql::statement::{is_space, tokenize, words};
+use crate::sql::statement::{is_space, parse_query, tokenize, words};
 use crate::sql::{Caller, Direction};
 use crate::tables::TableChange;
 use crate::{Error, Result};
@@ -319,14 +321,30 @@ fn set_fields(table: &mut Table, change: impl FnOnce(&mut Vec<FieldRef>)) {
 fn require_no_view(caller: &Caller, state: &State, table: &Table, column: &str) -> Result<()> {
     for (view, definition) in state.dependents(&table.name).filter_map(|view| Some((view, view.definition.as_ref()?))) {
         let tokens = tokenize(&definition.sql)?;
-        if words(&tokens)
-            .chain(view.layout.schema.fields().iter().map(|field| field.name().to_lowercase()))
-            .any(|name| name == column.to_lowercase())
-        {
+        let had_it = definition.sources.get(&table.name).is_some_and(|then| then.contains(column));
+        if had_it && (words(&tokens).any(|name| name == column.to_lowercase()) || has_star(&*parse_query(tokens)?)) {
             refuse!("{} uses the column {column:?}; drop that first", caller.name_of_view(view));
         }
     }
     Ok(())
+}
+
+fn has_star(query: &ast::Query) -> bool {
+    struct Stars;
+    impl ast::Visitor for Stars {
+        type Break = ();
+
+        fn pre_visit_select(&mut self, select: &ast::Select) -> ControlFlow<()> {
+            let is_star =
+                |item| matches!(item, &ast::SelectItem::Wildcard(_) | &ast::SelectItem::QualifiedWildcard(..));
+            if select.projection.is_empty() || select.projection.iter().any(is_star) {
+                ControlFlow::Break(())
+            } else {
+                ControlFlow::Continue(())
+            }
+        }
+    }
+    ast::Visit::visit(query, &mut Stars).is_break()
 }
 
 fn is_on(grant: &Grant<Mask>, table: &Table, column: &str) -> bool {

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, RecordBatch};
+use arrow::array::{Array, ArrayRef, AsArray, RecordBatch};
 use arrow::compute::{CastOptions, cast_with_options};
 use arrow::datatypes::{DataType, Field, Schema};
 use cloakroom_formats::conform;
@@ -17,6 +17,7 @@ use crate::files::protect_once;
 use crate::names::Paths;
 use crate::sql::guard::{Mark, Marks, Seen};
 use crate::sql::lineage::Origins;
+use crate::sql::literals::FLOAT_DIGITS;
 use crate::sql::row_filter::RowFilter;
 use crate::sql::row_rules::SystemColumn;
 use crate::sql::{Caller, Direction};
@@ -277,7 +278,17 @@ fn convert(values: &ArrayRef, column: &Field) -> Result<ArrayRef> {
         _ if from.is_numeric() && to.is_temporal() || from.is_temporal() && to.is_numeric() => None,
         // Through its digits, since scaling a float can be off in the last place.
         _ if from.is_decimal() && to.is_floating() || from.is_floating() && to.is_decimal() => {
-            cast(values, &DataType::Utf8).and_then(|text| cast(&text, to))
+            let converted = cast(values, &DataType::Utf8).and_then(|text| cast(&text, to));
+            let has_noise = |text: &str| text.replace(['-', '.'], "").trim_matches('0').len() > FLOAT_DIGITS;
+            let texts =
+                converted.as_ref().filter(|_| to.is_decimal()).and_then(|decimals| cast(decimals, &DataType::Utf8));
+            if texts.is_some_and(|texts| texts.as_string::<i32>().iter().flatten().any(has_noise)) {
+                refuse!(
+                    "the column {:?}: a float is exact to only {FLOAT_DIGITS} digits; CAST the numbers to DECIMAL before computing",
+                    column.name()
+                );
+            }
+            converted
         }
         _ => cast(values, to),
     };

@@ -1,6 +1,6 @@
 //! CREATE TABLE, and views of both kinds.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use arrow::array::new_empty_array;
@@ -22,7 +22,7 @@ use crate::sql::guard::{Marks, Seen};
 use crate::sql::query::{QueryOptions, Resolved};
 use crate::sql::row_rules::SystemColumn;
 use crate::sql::script::spell;
-use crate::sql::source::Way;
+use crate::sql::source::{Source, Way};
 use crate::sql::statement::{Query, tokenize};
 use crate::sql::{Caller, materialized, system};
 use crate::tables::{NewFiles, TableChange};
@@ -154,7 +154,8 @@ pub fn refresh(job: &Job, view: &Arc<Table>) -> Result<Staged> {
             .collect::<Vec<_>>()
             .join(", ");
         let resolved = owner
-            .resolve(&Query::new(sql("SELECT {} FROM ({}) AS computed", &[&tokenize(&names)?, &query.tokens])?)?)?;
+            .resolve(&Query::new(sql("SELECT {} FROM ({}) AS computed", &[&tokenize(&names)?, &query.tokens])?)?)?
+            .limited_to(old);
         let definition = Some(define(&owner.caller, &query, &resolved, true)?);
         compute(&owner, Table { definition, ..Table::clone(view) }, resolved)
     };
@@ -215,7 +216,7 @@ pub fn view(job: &Job, name: &str, query: &Query, replaces: bool) -> Result<Stag
         if new
             .definition
             .iter()
-            .flat_map(|definition| &definition.sources)
+            .flat_map(|definition| definition.sources.keys())
             .any(|source| !state.tables.contains_key(source))
         {
             return Err(Error::Conflict("a table of the view".into()));
@@ -229,7 +230,8 @@ fn define(caller: &Caller, query: &Query, resolved: &Resolved, is_materialized: 
     if query.names_system_column || system::is_on_catalog(query, caller) {
         refuse!("a view cannot use _acl, _expires or the system catalog");
     }
-    let sources: BTreeSet<String> = resolved.sources.iter().map(|(name, _)| name.clone()).collect();
+    let columns = |source: &Source| source.names().fields().iter().map(|field| field.name().clone()).collect();
+    let sources = resolved.sources.iter().map(|(name, source)| (name.clone(), columns(source))).collect();
     let definition = Definition { sql: spell(&query.tokens), sources, computed_under: Default::default() };
     Ok(Definition {
         computed_under: if is_materialized {
