@@ -13,22 +13,26 @@ mod files;
 mod gateway;
 mod identity;
 mod names;
+mod operations;
 mod protect;
 mod server;
 mod session;
 mod sql;
+mod subjects;
 mod tables;
 mod wire;
 
 pub use catalog::{Creation, Home, Verified};
 pub use client::{Client, Login};
 pub use cloakroom_formats as formats;
+pub use cloakroom_keys as keys;
 pub use error::{Error, Fault, Result};
 #[doc(hidden)]
 pub use files::Descriptor;
 pub use files::{Destination, Input, Output, Progress, TextSettings};
 pub use gateway::Gateway;
+pub use operations::{Erasure, Findings, Rotation};
 pub use protect::{Decision, Report, Rules, ScanReport, Target, scan};
 pub use server::{Server, ServerOptions};
-pub use session::{Conversion, Plan, Session};
+pub use session::{Conversion, Converted, Plan, Session};
 pub use sql::{Direction, Done, Limits, Outcome, Parameter, QueryOptions, Rows, Script, Statement};

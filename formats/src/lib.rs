@@ -22,7 +22,7 @@ pub use input::{BATCH_ROWS, Batches, ColumnStats, InputFile, InputFormat, ReadOp
 pub use output::{Codec, OutputFormat, Part, Parts, Sink, WriteSpec, write_file};
 pub use parallel::{Pace, in_order};
 pub use registry::{Formats, Identified};
-pub use source::{LocalFile, MemoryFile, Source};
+pub use source::{LocalFile, MemoryFile, Source, SourceReader};
 pub use storage::{PendingFile, sync_folder};
 pub use text::{CsvWriter, RejectedRow, Rejects, TextOptions, declared_field, is_declared, was_inferred};
 pub use types::{conform, map_leaves};

@@ -1,45 +1,63 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::SystemTime;
 
-use serde::{Deserialize, Serialize};
 use zeroize::Zeroizing;
 
-use crate::{Error, Key, Result, RootKey, random_id};
+use crate::{Error, Key, Result, random_id};
 
-const FORMAT: u32 = 1;
-const CONTEXT: &[u8] = b"cloakroom keyring";
-
-/// Named keys, each with versions numbered from 1. Keys are only ever added, because exported files
-/// depend on them. A clone shares the keys rather than copying them.
+/// Named keys, each with versions numbered from 1. A version that is destroyed keeps its number. A clone shares
+/// the keys rather than copying them.
 #[derive(Clone)]
 pub struct Keyring {
-    id: String,
-    keys: BTreeMap<String, Vec<Arc<KeyVersion>>>,
+    pub(crate) id: String,
+    /// Random, and new whenever the keys change.
+    pub(crate) revision: String,
+    pub(crate) keys: BTreeMap<String, Vec<Slot>>,
+}
+
+#[derive(Clone)]
+pub struct Slot {
+    /// In seconds since 1970.
+    pub created: i64,
+    pub(crate) key: Option<Arc<KeyVersion>>,
 }
 
 pub struct KeyVersion {
     pub key: Key,
+    pub number: u32,
     /// An AES key from another product, which FF1 uses as it is so that tokens carry over.
     imported: Option<Zeroizing<Vec<u8>>>,
 }
 
 impl KeyVersion {
+    /// A first version.
     pub fn new(key: Key, imported_hex: Option<&str>) -> Result<Self> {
         let imported = imported_hex.map(|text| match hex::decode(text).map(Zeroizing::new) {
             Ok(bytes) if matches!(bytes.len(), 16 | 24 | 32) => Ok(bytes),
             _ => Err(Error::ImportedKey),
         });
-        Ok(Self { key, imported: imported.transpose()? })
+        Ok(Self { key, number: 1, imported: imported.transpose()? })
     }
 
     pub fn expose_imported(&self) -> Option<&[u8]> {
         self.imported.as_deref().map(Vec::as_slice)
     }
+
+    pub(crate) fn numbered(self, number: u32) -> Arc<Self> {
+        Arc::new(Self { number, ..self })
+    }
+}
+
+impl Slot {
+    pub fn is_destroyed(&self) -> bool {
+        self.key.is_none()
+    }
 }
 
 impl Keyring {
     pub fn new() -> Result<Self> {
-        Ok(Self { id: random_id()?, keys: BTreeMap::new() })
+        Ok(Self { id: random_id()?, revision: random_id()?, keys: BTreeMap::new() })
     }
 
     pub fn id(&self) -> &str {
@@ -48,23 +66,31 @@ impl Keyring {
 
     /// Adds a fresh version of `name`, and returns its number.
     pub fn add(&mut self, name: &str, imported_hex: Option<&str>) -> Result<u32> {
-        let version = KeyVersion::new(Key::random()?, imported_hex)?;
-        let versions = self.keys.entry(name.to_owned()).or_default();
-        versions.push(Arc::new(version));
-        Ok(versions.len() as u32)
+        let number = self.newest_version(name).unwrap_or(0) + 1;
+        let key = Some(KeyVersion::new(Key::random()?, imported_hex)?.numbered(number));
+        let created = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_secs() as i64);
+        self.slots_to_change(name)?.push(Slot { created, key });
+        Ok(number)
     }
 
     /// Takes over a version that was added to a copy of this keyring. False if the number is taken by now.
-    pub fn adopt(&mut self, copy: &Self, name: &str, version: u32) -> bool {
-        let versions = self.keys.entry(name.to_owned()).or_default();
-        let next = copy.keys.get(name).and_then(|theirs| theirs.get(versions.len()));
-        let adopted = next.filter(|_| versions.len() + 1 == version as usize).cloned();
-        adopted.map(|key| versions.push(key)).is_some()
+    pub fn adopt(&mut self, copy: &Self, name: &str, version: u32) -> Result<bool> {
+        let slots = self.slots_to_change(name)?;
+        let next = copy.keys.get(name).and_then(|theirs| theirs.get(slots.len()));
+        let adopted = next.filter(|_| slots.len() + 1 == version as usize).cloned();
+        Ok(adopted.map(|slot| slots.push(slot)).is_some())
+    }
+
+    pub fn destroy(&mut self, name: &str, version: u32) -> Result<()> {
+        self.get(name, version)?;
+        self.slots_to_change(name)?[version as usize - 1].key = None;
+        Ok(())
     }
 
     pub fn get(&self, name: &str, version: u32) -> Result<&KeyVersion> {
-        let found = || self.keys.get(name)?.get(version.checked_sub(1)? as usize);
-        found().map(Arc::as_ref).ok_or_else(|| Error::MissingKey(format!("{name}, version {version}")))
+        let (found, which) =
+            (|| self.keys.get(name)?.get(version.checked_sub(1)? as usize), || format!("{name}, version {version}"));
+        found().ok_or_else(|| Error::MissingKey(which()))?.key.as_deref().ok_or_else(|| Error::DestroyedKey(which()))
     }
 
     pub fn newest_version(&self, name: &str) -> Result<u32> {
@@ -72,73 +98,15 @@ impl Keyring {
         Ok(versions.len() as u32)
     }
 
-    pub fn wrap(&self, root: &dyn RootKey) -> Result<Vec<u8>> {
-        let store = |version: &Arc<KeyVersion>| StoredKey {
-            key: hex::encode(version.key.expose_secret()).into(),
-            imported: version.expose_imported().map(|key| hex::encode(key).into()),
-        };
-        let keys = self.keys.iter().map(|(name, all)| (name.clone(), all.iter().map(store).collect()));
-        let stored = Stored { format: FORMAT, id: self.id.clone(), keys: keys.collect() };
-        // Sized once: a growing buffer would leave copies of the keys behind in freed memory.
-        let room: usize = self.keys.iter().map(|(name, all)| 6 * name.len() + 200 * all.len()).sum();
-        let mut json = Zeroizing::new(Vec::with_capacity(room + 200));
-        serde_json::to_writer(&mut *json, &stored).map_err(|_| Error::KeyringFormat)?;
-        root.wrap(CONTEXT, &json)
+    /// Each version of each key, after its name and number.
+    pub fn slots(&self) -> impl Iterator<Item = (&str, u32, &Slot)> {
+        self.keys
+            .iter()
+            .flat_map(|(name, slots)| slots.iter().zip(1..).map(|(slot, number)| (name.as_str(), number, slot)))
     }
 
-    pub fn unwrap(root: &dyn RootKey, wrapped: &[u8]) -> Result<Self> {
-        let json = root.unwrap(CONTEXT, wrapped)?;
-        let stored = serde_json::from_slice::<Stored>(&json).ok().filter(|stored| stored.format == FORMAT);
-        let stored = stored.ok_or(Error::KeyringFormat)?;
-        let load = |stored: &StoredKey| {
-            let key = Key::from_hex(&stored.key).ok_or(Error::KeyringFormat)?;
-            KeyVersion::new(key, stored.imported.as_deref().map(String::as_str)).map(Arc::new)
-        };
-        let mut keys = BTreeMap::new();
-        for (name, versions) in stored.keys {
-            keys.insert(name, versions.iter().map(load).collect::<Result<_>>()?);
-        }
-        Ok(Self { id: stored.id, keys })
-    }
-}
-
-#[derive(Serialize, Deserialize)]
-struct Stored {
-    format: u32,
-    id: String,
-    keys: BTreeMap<String, Vec<StoredKey>>,
-}
-
-#[derive(Serialize, Deserialize)]
-struct StoredKey {
-    key: Zeroizing<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    imported: Option<Zeroizing<String>>,
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::FileRootKey;
-
-    #[test]
-    fn every_version_survives_wrapping_and_only_its_root_key_opens_it() {
-        let folder = tempfile::tempdir().unwrap();
-        let root = FileRootKey::create(&folder.path().join("a")).unwrap();
-        let mut ring = Keyring::new().unwrap();
-        assert_eq!(ring.add("ssn", None).unwrap(), 1);
-        assert_eq!(ring.add("ssn", Some(&"ab".repeat(16))).unwrap(), 2);
-        assert!(ring.add("ssn", Some("abcd")).is_err());
-
-        let wrapped = ring.wrap(&root).unwrap();
-        let back = Keyring::unwrap(&root, &wrapped).unwrap();
-        let secret = |ring: &Keyring, version| *ring.get("ssn", version).unwrap().key.expose_secret();
-        assert_eq!(secret(&back, 1), secret(&ring, 1));
-        assert_ne!(secret(&back, 1), secret(&back, 2));
-        assert_eq!(back.get("ssn", 2).unwrap().expose_imported(), Some(&[0xab; 16][..]));
-        assert!(back.get("ssn", 0).is_err() && back.get("ssn", 3).is_err());
-
-        let other = FileRootKey::create(&folder.path().join("b")).unwrap();
-        assert!(matches!(Keyring::unwrap(&other, &wrapped), Err(Error::WrongRootKey(_))));
+    fn slots_to_change(&mut self, name: &str) -> Result<&mut Vec<Slot>> {
+        self.revision = random_id()?;
+        Ok(self.keys.entry(name.to_owned()).or_default())
     }
 }

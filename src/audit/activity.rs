@@ -5,9 +5,12 @@ use std::time::Instant;
 use serde::Serialize;
 
 use super::Log;
-use crate::catalog::{Change, Lines, State};
+use super::shown::{self, Shown};
+use crate::catalog::{Change, Fingerprint, Lines, State};
 use crate::error::lock;
 use crate::{Fault, Result};
+
+const VALUES_IN_A_RECORD: usize = 1 << 16;
 
 /// One line of the log. Nothing in it may come from the data, or be a literal of the user's.
 #[derive(Clone, Default, Serialize)]
@@ -38,6 +41,8 @@ pub struct Record {
     pub detokenized: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub looked_up: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub values: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize)]
@@ -55,6 +60,11 @@ pub enum Action {
     Unprotect,
     Attach,
     FileKey,
+    Keys,
+    Backup,
+    Restore,
+    Erase,
+    Export,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize)]
@@ -76,6 +86,10 @@ struct Open {
     log: Arc<Log>,
     /// `None` once it is logged.
     record: Mutex<Option<Record>>,
+    /// Values of audited elements that are not yet in the log.
+    shown: Mutex<Vec<Shown>>,
+    /// Held while they are written, since one thread may have taken another's.
+    announcing: tokio::sync::Mutex<()>,
     started: Instant,
 }
 
@@ -96,6 +110,8 @@ impl Recording {
         Self(Activity(Arc::new(Open {
             log: Arc::clone(log),
             record: Mutex::new(Some(record)),
+            shown: Mutex::default(),
+            announcing: Default::default(),
             started: Instant::now(),
         })))
     }
@@ -143,14 +159,36 @@ impl Activity {
         Self(Arc::new(Open {
             log: Arc::clone(&self.0.log),
             record: Mutex::new(lock(&self.0.record).clone()),
+            shown: Mutex::default(),
+            announcing: Default::default(),
             started: Instant::now(),
         }))
     }
 
     /// Puts on disk that values are about to be shown.
     pub async fn announce_reveal(&self) -> Result<()> {
+        self.announce(None).await
+    }
+
+    pub fn note_values(&self, values: impl IntoIterator<Item = Fingerprint>) {
+        lock(&self.0.shown).extend(values.into_iter().map(shown::shorten));
+    }
+
+    /// Puts on disk the values that were noted, before any of them leaves.
+    pub async fn announce_values(&self) -> Result<()> {
+        let _announcing = self.0.announcing.lock().await;
+        let mut values = std::mem::take(&mut *lock(&self.0.shown));
+        values.sort_unstable();
+        values.dedup();
+        for values in values.chunks(VALUES_IN_A_RECORD) {
+            self.announce(Some(shown::spell(values))).await?;
+        }
+        Ok(())
+    }
+
+    async fn announce(&self, values: Option<String>) -> Result<()> {
         let record = lock(&self.0.record).clone().ok_or_else(|| Fault::Cancelled.error("the action was cancelled"))?;
-        self.0.log.add_durably(&Record { action: Action::Reveal, rows: None, ..record }).await
+        self.0.log.add_durably(&Record { action: Action::Reveal, rows: None, values, ..record }).await
     }
 
     /// Commits changes to the catalog, and this action's record with them.

@@ -4,7 +4,9 @@ mod activity;
 mod log;
 mod metrics;
 mod rows;
+mod shown;
 
 pub use activity::{Action, Activity, Record, Recording};
 pub use log::Log;
 pub use rows::AuditRows;
+pub use shown::records_with;

@@ -8,6 +8,7 @@ use cloakroom_formats::{self as formats, Batches, ColumnStats, InputFile, Select
 use tokio::runtime::Handle;
 use tokio::task::block_in_place;
 
+use super::shown;
 use crate::Result;
 use crate::catalog::{Catalog, Table};
 
@@ -48,7 +49,12 @@ impl InputFile for AuditRows {
 
     fn read(&self, split: &Split, selection: &Selection) -> formats::Result<Batches> {
         let numbers = split.bytes.clone();
-        let lines = block_in_place(|| self.runtime.block_on(self.catalog.read_lines(numbers.clone())))?;
+        let mut lines = Vec::new();
+        let mut keep = |_, line: &[u8]| match shown::split(line) {
+            Some((rest, _)) => lines.extend([rest, b"}\n"].concat()),
+            None => lines.extend(line),
+        };
+        block_in_place(|| self.runtime.block_on(self.catalog.read_lines(numbers.clone(), &mut keep)))?;
         let schema = Arc::new(self.schema.project(&selection.columns)?);
         let mut decoder = arrow::json::ReaderBuilder::new(Arc::clone(&schema))
             .with_batch_size(SPLIT_RECORDS as usize)

@@ -2,8 +2,9 @@
 
 use std::path::Path;
 
+use futures::TryStreamExt;
 use percent_encoding::{NON_ALPHANUMERIC, percent_encode};
-use sqlx::{AnyConnection, Connection};
+use sqlx::{AnyConnection, Connection, Row};
 use tokio::sync::{Mutex, MutexGuard};
 use zeroize::Zeroizing;
 
@@ -20,7 +21,7 @@ struct Dialect {
 }
 
 const SQLITE: Dialect = Dialect {
-    settings: "PRAGMA busy_timeout = 60000; PRAGMA synchronous = FULL; PRAGMA trusted_schema = OFF",
+    settings: "PRAGMA busy_timeout = 60000; PRAGMA synchronous = FULL; PRAGMA trusted_schema = OFF; PRAGMA secure_delete = ON",
     begin_read: "BEGIN",
     begin_write: "BEGIN IMMEDIATE",
     any_table: "SELECT 1 FROM sqlite_master LIMIT 1",
@@ -45,6 +46,10 @@ const TABLES: &str = "\
     CREATE TABLE usage (id TEXT PRIMARY KEY, day BIGINT NOT NULL, used BIGINT NOT NULL);
     CREATE TABLE pins (
         holder TEXT, table_id TEXT, version BIGINT, until BIGINT NOT NULL, PRIMARY KEY (holder, table_id, version))";
+
+/// What a backup has, and whether each column is a number, text or bytes.
+const COPIED: [(&str, &str); 5] =
+    [("head", "nbb"), ("records", "tb"), ("audit_head", "nbb"), ("audit", "nnnbb"), ("usage", "tnn")];
 
 pub struct Database {
     url: Zeroizing<String>,
@@ -113,9 +118,40 @@ impl Database {
         Ok(Some(transaction))
     }
 
-    /// Moves SQLite's log into `catalog.db`, so that a copy of that one file has every key.
+    /// Moves SQLite's log into `catalog.db`, so that a copy of that one file has every key, and the log none that was destroyed.
     pub async fn consolidate(&self) -> Result<()> {
-        self.on_sqlite("PRAGMA wal_checkpoint(FULL)").await
+        self.on_sqlite("PRAGMA wal_checkpoint(TRUNCATE)").await
+    }
+
+    /// Becomes a copy of `source` as it is at one moment, all or nothing. False if it is a catalog already.
+    pub async fn copy_from(&self, source: &Self) -> Result<bool> {
+        let Some(mut into) = self.create().await? else { return Ok(false) };
+        let mut from = source.read().await?;
+        for (table, kinds) in COPIED {
+            let marks = (1..=kinds.len()).map(|number| format!("${number}")).collect::<Vec<_>>().join(", ");
+            let mut rows =
+                sqlx::query(sqlx::AssertSqlSafe(format!("SELECT * FROM {table}"))).fetch(&mut from.connection);
+            while let Some(row) = rows.try_next().await? {
+                let mut insert = sqlx::query(sqlx::AssertSqlSafe(format!("INSERT INTO {table} VALUES ({marks})")));
+                for (at, kind) in kinds.chars().enumerate() {
+                    insert = match kind {
+                        'n' => insert.bind(row.try_get::<i64, _>(at)?),
+                        't' => insert.bind(row.try_get::<String, _>(at)?),
+                        _ => insert.bind(row.try_get::<Vec<u8>, _>(at)?),
+                    };
+                }
+                insert.execute(&mut into.connection).await?;
+            }
+        }
+        from.commit().await?;
+        into.commit().await.map(|()| true)
+    }
+
+    /// Closes it as one file, which can be read with no others beside it.
+    pub async fn close_whole(&self) -> Result<()> {
+        self.close().await?;
+        self.on_sqlite("PRAGMA journal_mode = DELETE").await?;
+        self.close().await
     }
 
     pub async fn close(&self) -> Result<()> {

@@ -2,13 +2,14 @@ use std::fs::{self, DirBuilder, File};
 use std::io::Write;
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use cloakroom_formats::{PendingFile, storage, sync_folder};
-use cloakroom_keys::FileRootKey;
+use cloakroom_keys::{Credentials, FileRootKey, Place, RootKey, Roots};
 use tokio::task::block_in_place;
 
-use super::Catalog;
 use super::database::Database;
+use super::{Catalog, credentials};
 use crate::error::refuse;
 use crate::{Error, Result};
 
@@ -19,7 +20,9 @@ const MARKER: &str = "keyring-id";
 #[derive(Clone)]
 pub struct Home {
     pub folder: PathBuf,
-    pub root_key: PathBuf,
+    pub root_key: Place,
+    pub token_key: Option<Place>,
+    pub credentials: Credentials,
     /// A PostgreSQL URL, in place of the folder's `catalog.db`.
     pub catalog: Option<String>,
     /// A folder or an `s3://` prefix, in place of the folder's `tables/`.
@@ -32,13 +35,22 @@ pub enum Creation {
     Never,
     /// Make a root key and a keyring, unless the root key exists.
     IfNew,
+    /// The same, also under a key in Vault, where nothing tells whether it had a keyring before.
+    Asked,
     /// Make a keyring, under the root key if it exists.
     SharingRootKey,
 }
 
 impl Home {
     pub fn local(folder: PathBuf, root_key: PathBuf) -> Self {
-        Self { folder, root_key, catalog: None, tables: None }
+        Self {
+            folder,
+            root_key: Place::File(root_key),
+            token_key: None,
+            credentials: Credentials::default(),
+            catalog: None,
+            tables: None,
+        }
     }
 
     /// From the `CLOAKROOM_` variables. The default home and root key are apart, so a copy of one lacks the other.
@@ -62,7 +74,12 @@ impl Home {
         }
         Ok(Self {
             folder: place("CLOAKROOM_HOME", dirs::data_dir(), "cloakroom")?,
-            root_key: place("CLOAKROOM_ROOT_KEY", dirs::home_dir(), ".config/cloakroom/root.key")?,
+            root_key: match given("CLOAKROOM_ROOT_KEY") {
+                Some(written) => Place::parse(&written)?,
+                None => Place::File(place("CLOAKROOM_ROOT_KEY", dirs::home_dir(), ".config/cloakroom/root.key")?),
+            },
+            token_key: given("CLOAKROOM_TOKEN_KEY").map(|written| Place::parse(&written)).transpose()?,
+            credentials: credentials::from_environment()?,
             catalog,
             tables,
         })
@@ -83,26 +100,57 @@ impl Home {
             self.check_may_create(creation)?;
             self.make_folder().map_err(Error::at_path(&self.folder))?;
         }
-        let database = match &self.catalog {
-            Some(url) => Database::in_postgres(url),
-            None => Database::in_file(&self.catalog_file())?,
-        };
-        let (catalog, is_new) = match self.root_key.exists() && database.has_keyring().await? {
-            true => (Catalog::open(database, Box::new(FileRootKey::open(&self.root_key)?)).await?, false),
+        let database = self.database()?;
+        let (catalog, is_new) = match !self.root_key.is_missing() && database.has_keyring().await? {
+            true => (Catalog::open(database, self.roots(self.root_key.open(&self.credentials)?, false)?).await?, false),
             false => self.create_or_finish(database, creation).await?,
         };
         block_in_place(|| self.check_tables(catalog.last_seen().keyring.id()))?;
         Ok((catalog, is_new))
     }
 
+    /// Makes this home a copy of another's catalog as it is now. `add_files` runs first, so that a crash leaves no catalog.
+    pub(crate) async fn copy_of(&self, source: &Catalog, add_files: impl FnOnce() -> Result<()>) -> Result<Catalog> {
+        if self.catalog.is_none() {
+            self.make_folder().map_err(Error::at_path(&self.folder))?;
+        }
+        let (database, keyring) = (self.database()?, Arc::clone(&source.last_seen().keyring));
+        let is_free = !database.has_keyring().await?;
+        if is_free {
+            block_in_place(|| {
+                self.check_tables(keyring.id()).or_else(|_| self.claim_tables(keyring.id())).and_then(|()| add_files())
+            })?;
+        }
+        if !is_free || !database.copy_from(&source.database).await? {
+            refuse!("there is a catalog in {} already, and it is never replaced; name a new home", self.name());
+        }
+        database.consolidate().await?;
+        Catalog::open(database, source.roots()).await
+    }
+
+    /// A local home in another folder, under the same keys.
+    pub(crate) fn elsewhere(&self, folder: &Path) -> Self {
+        Self { folder: folder.to_owned(), catalog: None, tables: None, ..self.clone() }
+    }
+
+    fn database(&self) -> Result<Database> {
+        self.catalog
+            .as_ref()
+            .map_or_else(|| Database::in_file(&self.catalog_file()), |url| Ok(Database::in_postgres(url)))
+    }
+
+    fn roots(&self, root: Arc<dyn RootKey>, is_new: bool) -> Result<Roots> {
+        let open = if is_new { Place::open_or_create } else { Place::open };
+        Ok(Roots { root, tokens: self.token_key.as_ref().map(|place| open(place, &self.credentials)).transpose()? })
+    }
+
     /// A new root key gets its name only after the keyring is committed. A crash in between thus never leaves
     /// a root key without a keyring, which would look like a lost home.
     async fn create_or_finish(&self, database: Database, creation: Creation) -> Result<(Catalog, bool)> {
-        let (home, key) = (self.name(), self.root_key.display());
+        let (home, key) = (self.name(), &self.root_key);
         // PostgreSQL has its own lock, and there a second root key simply does not open the keyring.
         let lock = self.catalog.is_none().then(|| File::open(&self.folder)).transpose()?;
         lock.iter().try_for_each(File::lock)?;
-        let unnamed = self.root_key.with_added_extension("new");
         let is_new = !database.has_keyring().await?;
         if is_new {
             self.check_may_create(creation)?;
@@ -110,41 +158,45 @@ impl Home {
                 refuse!("{} has tables, but {home} has no keyring; restore the catalog", self.tables().display());
             }
         }
-        let path = if self.root_key.exists() { &self.root_key } else { &unnamed };
-        let root = match path.exists() {
-            true => FileRootKey::open(path)?,
-            false if is_new => FileRootKey::create(path)?,
-            false => refuse!(
+        let create = async |root| {
+            let roots = self.roots(root, is_new)?;
+            if is_new {
+                Catalog::create(&database, &roots, |id| block_in_place(|| self.claim_tables(id))).await?;
+            }
+            Ok::<_, Error>(roots)
+        };
+        let (Place::File(path), true) = (key, key.is_missing()) else {
+            let roots = create(key.open(&self.credentials)?).await?;
+            return Ok((Catalog::open(database, roots).await?, is_new));
+        };
+        let unnamed = path.with_added_extension("new");
+        if !is_new && !unnamed.exists() {
+            refuse!(
                 "the root key {key} is missing, and nothing in {home} opens without it; restore it, or set \
                  CLOAKROOM_ROOT_KEY to where it is"
-            ),
-        };
-        if is_new {
-            Catalog::create(&database, &root, |id| block_in_place(|| self.claim_tables(id))).await?;
+            );
         }
-        let catalog = Catalog::open(database, Box::new(root)).await?;
-        if path == &unnamed {
-            fs::hard_link(&unnamed, &self.root_key)
-                .and_then(|()| fs::remove_file(&unnamed))
-                .map_err(Error::at_path(&self.root_key))?;
-            sync_folder(self.root_key.parent().unwrap_or(Path::new("/")))?;
-        }
+        let roots = create(Place::File(unnamed.clone()).open_or_create(&self.credentials)?).await?;
+        let catalog = Catalog::open(database, roots.clone()).await?;
+        fs::hard_link(&unnamed, path).and_then(|()| fs::remove_file(&unnamed)).map_err(Error::at_path(path))?;
+        sync_folder(path.parent().unwrap_or(Path::new("/")))?;
+        catalog.use_roots(Roots { root: Arc::new(FileRootKey::open(path, &self.credentials)?), ..roots });
         Ok((catalog, is_new))
     }
 
     fn check_may_create(&self, creation: Creation) -> Result<()> {
-        let (home, key) = (self.name(), self.root_key.display());
-        match creation {
-            Creation::SharingRootKey => Ok(()),
-            _ if self.root_key.exists() => refuse!(
+        let (home, key) = (self.name(), &self.root_key);
+        match (creation, key) {
+            (Creation::SharingRootKey, _) | (Creation::Asked, Place::Vault(_)) => Ok(()),
+            (_, Place::File(path)) if path.exists() => refuse!(
                 "there is a root key at {key}, but no keyring in {home}. Set CLOAKROOM_HOME to the home that goes \
                  with the key. \
                  To start a second home under this key, with other tokens, run `cloakroom init --share-root-key`"
             ),
-            Creation::Never => {
+            (Creation::Never, _) | (_, Place::Vault(_)) => {
                 refuse!("there is no Cloakroom home in {home}; set CLOAKROOM_HOME, or run `cloakroom init`")
             }
-            Creation::IfNew => Ok(()),
+            (Creation::IfNew | Creation::Asked, _) => Ok(()),
         }
     }
 

@@ -26,6 +26,19 @@ pub struct Protection {
 }
 
 impl Layout {
+    pub fn has(&self, element: &str) -> bool {
+        self.protections.iter().any(|leaf| leaf.element == element)
+    }
+
+    /// The same, with the key versions that `version_of` gives for some elements.
+    pub fn with_versions(&self, version_of: impl Fn(&str) -> Option<u32>) -> Self {
+        let versioned = |leaf: &Protection| Protection {
+            key_version: version_of(&leaf.element).unwrap_or(leaf.key_version),
+            ..leaf.clone()
+        };
+        Self { schema: Arc::clone(&self.schema), protections: self.protections.iter().map(versioned).collect() }
+    }
+
     /// Of the columns' names, types and protections.
     pub fn digest(&self) -> Result<String> {
         let columns: Vec<_> =

@@ -4,6 +4,7 @@
 use std::ops::Range;
 
 use cloakroom_keys::Key;
+use futures::TryStreamExt;
 use sqlx::AnyConnection;
 
 use super::{Catalog, State};
@@ -11,7 +12,7 @@ use crate::{Error, Result};
 
 const VERSION: &[u8] = b"cloakroom audit 1";
 const FIRST_LINK: [u8; 32] = [0; 32];
-/// The lines that `verify` holds at once.
+/// The lines that `verify` reads in one transaction.
 const STRETCH: u64 = 1 << 16;
 
 /// Lines that each end in a line feed.
@@ -42,15 +43,15 @@ impl Catalog {
         Ok(self.ledger_head().await?.0 - 1)
     }
 
-    /// Exactly the lines of these numbers, which start at 1, each verified.
-    pub async fn read_lines(&self, numbers: Range<u64>) -> Result<Lines> {
-        Ok(self.read_linked(numbers).await?.0)
+    /// Gives `visit` exactly the lines of these numbers, which start at 1, each verified and after its number.
+    pub async fn read_lines(&self, numbers: Range<u64>, visit: &mut (dyn FnMut(u64, &[u8]) + Send)) -> Result<()> {
+        self.read_linked(numbers, visit).await.map(drop)
     }
 
     pub async fn verify_lines(&self) -> Result<Verified> {
         let ((next, link), mut last) = (self.ledger_head().await?, FIRST_LINK.to_vec());
         for first in (1..next).step_by(STRETCH as usize) {
-            last = self.read_linked(first..next.min(first + STRETCH)).await?.1;
+            last = self.read_linked(first..next.min(first + STRETCH), &mut |_, _| {}).await?;
         }
         let mut transaction = self.database.read().await?;
         let (next_now, _) = self.ledger.read_head(&mut transaction.connection).await?;
@@ -69,30 +70,30 @@ impl Catalog {
         transaction.commit().await.map(|()| head)
     }
 
-    /// Also gives the link of the last block.
-    async fn read_linked(&self, numbers: Range<u64>) -> Result<(Lines, Vec<u8>)> {
+    /// Gives the link of the last block.
+    async fn read_linked(&self, numbers: Range<u64>, visit: &mut (dyn FnMut(u64, &[u8]) + Send)) -> Result<Vec<u8>> {
         let mut transaction = self.database.read().await?;
         let before = sqlx::query_as("SELECT first, link FROM audit WHERE first <= $1 ORDER BY first DESC LIMIT 2");
         let before: Vec<(i64, Vec<u8>)> =
             before.bind(numbers.start as i64).fetch_all(&mut transaction.connection).await?;
         let mut next = before.first().map_or(1, |(first, _)| *first);
+        let mut last = before.get(1).map_or(FIRST_LINK.to_vec(), |(_, link)| link.clone());
         let blocks = "SELECT first, count, at, body, link FROM audit WHERE first >= $1 AND first < $2 ORDER BY first";
-        let blocks: Vec<Block> =
-            sqlx::query_as(blocks).bind(next).bind(numbers.end as i64).fetch_all(&mut transaction.connection).await?;
-        transaction.commit().await?;
-        let (mut last, mut lines) = (before.get(1).map_or(FIRST_LINK.to_vec(), |(_, link)| link.clone()), Lines::new());
-        for (first, count, at, body, link) in blocks {
+        let mut blocks =
+            sqlx::query_as::<_, Block>(blocks).bind(next).bind(numbers.end as i64).fetch(&mut transaction.connection);
+        while let Some((first, count, at, body, link)) = blocks.try_next().await? {
             let place = place(first, count, at);
             let is_linked =
                 first == next && self.ledger.links.verify(&[&last, &place[..], &body].concat(), &link).is_ok();
             let clear = self.ledger.bodies.open(&place, &body).ok().filter(|_| is_linked);
             let clear = clear.ok_or_else(|| damaged_at(next as u64))?;
-            for (line, number) in clear.split_inclusive(|&byte| byte == b'\n').zip(first as u64..) {
-                lines.extend_from_slice(if numbers.contains(&number) { line } else { &[] });
-            }
+            let lines = (first as u64..).zip(clear.split_inclusive(|&byte| byte == b'\n'));
+            lines.filter(|(number, _)| numbers.contains(number)).for_each(|(number, line)| visit(number, line));
             (next, last) = (first + count, link);
         }
-        if (next as u64) < numbers.end { Err(damaged_at(next as u64)) } else { Ok((lines, last)) }
+        drop(blocks);
+        transaction.commit().await?;
+        if (next as u64) < numbers.end { Err(damaged_at(next as u64)) } else { Ok(last) }
     }
 }
 

@@ -1,6 +1,7 @@
 //! The catalog holds all shared state: the wrapped keyring, elements, tables, the policy, the use of quotas, the
 //! snapshots that readers hold, and the audit log's blocks.
 
+mod credentials;
 mod database;
 mod home;
 mod layout;
@@ -12,9 +13,11 @@ mod table;
 mod usage;
 
 pub use home::{Creation, Home};
-pub use layout::{Layout, Protection};
+pub use layout::{Layout, Protection, key_name};
 pub use ledger::{Lines, Verified};
 pub use pins::Pin;
-pub use state::{ApiKey, Change, ElementDefinition, Record, RecordId, State};
+pub use state::{ApiKey, Change, ElementDefinition, Fingerprint, Record, RecordId, SUBJECTS_KEY, State};
 pub use store::Catalog;
-pub use table::{AUDIT_TABLE, Attachment, Definition, OverridesFile, PastLoad, Retired, Storage, StoredFile, Table};
+pub use table::{
+    AUDIT_TABLE, Attachment, Definition, OverridesFile, PastLoad, Retired, Staged, Storage, StoredFile, Table,
+};

@@ -1,7 +1,7 @@
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::sync::{Arc, Mutex};
 
-use cloakroom_keys::{Key, Keyring};
+use cloakroom_keys::{Key, Keyring, Roots};
 use cloakroom_policies::xacml::Document;
 use cloakroom_policies::{Grant, Policy, Principal};
 use cloakroom_tokens::{ColumnPlan, Element, Mask, Scheme};
@@ -14,6 +14,10 @@ use crate::{Error, Result};
 
 pub const CATALOG_KEY: &str = "catalog";
 pub const SHIFT_KEY: &str = "shift";
+pub const SUBJECTS_KEY: &str = "subjects";
+
+/// Stands for a value, whatever its element's key version.
+pub type Fingerprint = [u8; 16];
 
 /// The catalog at one moment.
 #[derive(Clone)]
@@ -26,6 +30,11 @@ pub struct State {
     pub policy: Policy<Mask>,
     /// By id.
     pub api_keys: BTreeMap<String, ApiKey>,
+    /// By name.
+    pub outside_copies: BTreeMap<String, OutsideCopy>,
+    /// By element.
+    pub erased: BTreeMap<String, Arc<HashSet<Fingerprint>>>,
+    pub unfinished: BTreeSet<String>,
     catalog_key: Arc<Key>,
     ready: ReadyElements,
 }
@@ -47,8 +56,26 @@ pub struct ElementDefinition {
     pub name: String,
     pub scheme: Scheme,
     pub key_version: u32,
-    /// Whether a file outside the home was protected with it.
-    pub exported: bool,
+    /// Any earlier ones belong to an element of this name that was dropped.
+    pub first_version: u32,
+    /// During a rotation, the version that it leads to.
+    pub next_version: Option<u32>,
+    pub audits_values: bool,
+    /// The number of its latest erasure, among those of all elements.
+    pub last_erasure: u64,
+}
+
+/// Data that left the home, where no erasure or rotation reaches it.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct OutsideCopy {
+    /// What it is and where, in words.
+    pub name: String,
+    /// When it was last written, in seconds since 1970.
+    pub time: i64,
+    /// Those whose values it may hold.
+    pub elements: BTreeSet<String>,
+    /// The names and versions of the keys without which it does not open.
+    pub keys: BTreeSet<(String, u32)>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -61,6 +88,11 @@ pub enum Record {
     Grant(Grant<Mask>),
     ApiKey(ApiKey),
     Xacml(Arc<Document>),
+    OutsideCopy(OutsideCopy),
+    /// An element, and the fingerprint of a value.
+    Erased(String, Fingerprint),
+    /// A command that has begun and not ended.
+    Unfinished(String),
 }
 
 #[derive(Clone, Serialize)]
@@ -73,6 +105,9 @@ pub enum RecordId {
     Grant(Grant<Mask>),
     ApiKey(String),
     Xacml(String),
+    OutsideCopy(String),
+    Erased(String, Fingerprint),
+    Unfinished(String),
 }
 
 #[derive(Clone)]
@@ -81,12 +116,15 @@ pub enum Change {
     Log(Lines),
     Put(Record),
     Remove(RecordId),
-    /// Takes the element's key from the keyring of a draft, which is a copy of the state.
+    /// Takes a key from the keyring of a draft, which is a copy of the state.
     AddKey {
         draft: Arc<Keyring>,
-        element: String,
+        name: String,
         version: u32,
     },
+    DestroyKey(String, u32),
+    /// Wraps the keyring anew, under these.
+    Rewrap(Roots),
 }
 
 /// Elements with their key schedules and tables, by name and key version. A copy starts empty, since a
@@ -109,18 +147,33 @@ impl Record {
             Self::Principal(principal) => RecordId::Principal(principal.name.clone()),
             Self::Grant(grant) => RecordId::Grant(grant.clone()),
             Self::Xacml(document) => RecordId::Xacml(document.id.clone()),
+            Self::OutsideCopy(copy) => RecordId::OutsideCopy(copy.name.clone()),
+            Self::Erased(element, fingerprint) => RecordId::Erased(element.clone(), *fingerprint),
+            Self::Unfinished(command) => RecordId::Unfinished(command.clone()),
             Self::ApiKey(key) => RecordId::ApiKey(key.id.clone()),
         }
     }
 }
 
 impl State {
-    pub(super) fn new(keyring: Keyring) -> Result<Self> {
-        let (elements, dropped, policy, api_keys, ready) = Default::default();
+    pub(super) fn new(keyring: Arc<Keyring>) -> Result<Self> {
+        let (elements, dropped, policy, api_keys, outside_copies, erased, unfinished, ready) = Default::default();
         let catalog_key = Arc::new(keyring.get(CATALOG_KEY, 1)?.key.derive("catalog"));
         let audit = Table::of_audit();
         let tables = [(audit.name.clone(), Arc::new(audit))].into();
-        Ok(Self { keyring: Arc::new(keyring), elements, tables, dropped, policy, api_keys, catalog_key, ready })
+        Ok(Self {
+            keyring,
+            elements,
+            tables,
+            dropped,
+            policy,
+            api_keys,
+            outside_copies,
+            erased,
+            unfinished,
+            catalog_key,
+            ready,
+        })
     }
 
     /// A key for one purpose of the catalog's own, which every gateway derives alike.
@@ -160,11 +213,38 @@ impl State {
 
     /// Adds an element to this state, which should be a draft, and returns the changes that commit it.
     pub fn define(&mut self, name: &str, scheme: Scheme, imported_hex: Option<&str>) -> Result<[Change; 2]> {
-        let version = Arc::make_mut(&mut self.keyring).add(&key_name(name), imported_hex)?;
-        let definition = ElementDefinition { name: name.to_owned(), scheme, key_version: version, exported: false };
+        let (version, key) = self.add_key(&key_name(name), imported_hex)?;
+        let definition = ElementDefinition {
+            name: name.to_owned(),
+            scheme,
+            key_version: version,
+            first_version: version,
+            next_version: None,
+            audits_values: false,
+            last_erasure: 0,
+        };
         self.elements.insert(name.to_owned(), definition.clone());
-        let key = Change::AddKey { draft: Arc::clone(&self.keyring), element: name.to_owned(), version };
         Ok([key, Change::Put(Record::Element(definition))])
+    }
+
+    /// As `define`, for a key's next version.
+    pub fn add_key(&mut self, name: &str, imported_hex: Option<&str>) -> Result<(u32, Change)> {
+        let version = Arc::make_mut(&mut self.keyring).add(name, imported_hex)?;
+        Ok((version, Change::AddKey { draft: Arc::clone(&self.keyring), name: name.to_owned(), version }))
+    }
+
+    /// The change that notes a copy. One that is written to the same place again may have left the old one elsewhere.
+    pub fn note_copy(&self, name: String, mut elements: BTreeSet<String>, mut keys: BTreeSet<(String, u32)>) -> Change {
+        if let Some(earlier) = self.outside_copies.get(&name).cloned() {
+            elements.extend(earlier.elements);
+            keys.extend(earlier.keys);
+        }
+        Change::Put(Record::OutsideCopy(OutsideCopy { name, time: chrono::Utc::now().timestamp(), elements, keys }))
+    }
+
+    /// Rises with each erasure.
+    pub fn erasures(&self) -> u64 {
+        self.elements.values().map(|element| element.last_erasure).max().unwrap_or(0)
     }
 
     /// Changes this copy only.
@@ -184,17 +264,28 @@ impl State {
             Change::Remove(RecordId::ApiKey(id)) => drop(self.api_keys.remove(&id)),
             Change::Put(Record::Xacml(document)) => drop(self.policy.xacml.insert(document.id.clone(), document)),
             Change::Remove(RecordId::Xacml(id)) => drop(self.policy.xacml.remove(&id)),
-            Change::Log(_) => {}
-            Change::AddKey { draft, element, version } => {
-                if !Arc::make_mut(&mut self.keyring).adopt(&draft, &key_name(&element), version) {
-                    return Err(Error::Conflict(format!("the element {element}")));
+            Change::Put(Record::OutsideCopy(copy)) => drop(self.outside_copies.insert(copy.name.clone(), copy)),
+            Change::Remove(RecordId::OutsideCopy(name)) => drop(self.outside_copies.remove(&name)),
+            Change::Put(Record::Erased(element, value)) => {
+                _ = Arc::make_mut(self.erased.entry(element).or_default()).insert(value)
+            }
+            Change::Remove(RecordId::Erased(element, value)) => {
+                _ = Arc::make_mut(self.erased.entry(element).or_default()).remove(&value)
+            }
+            Change::Put(Record::Unfinished(command)) => _ = self.unfinished.insert(command),
+            Change::Remove(RecordId::Unfinished(command)) => _ = self.unfinished.remove(&command),
+            Change::Log(_) | Change::Rewrap(_) => {}
+            Change::DestroyKey(name, version) => Arc::make_mut(&mut self.keyring).destroy(&name, version)?,
+            Change::AddKey { draft, name, version } => {
+                if !Arc::make_mut(&mut self.keyring).adopt(&draft, &name, version)? {
+                    return Err(Error::Conflict(format!("the key {name}")));
                 }
             }
         }
         Ok(())
     }
 
-    fn ready(&self, name: &str, key_version: u32, scheme: &Scheme) -> Result<Arc<Element>> {
+    pub fn ready(&self, name: &str, key_version: u32, scheme: &Scheme) -> Result<Arc<Element>> {
         let mut ready = lock(&self.ready.0);
         let key = (name.to_owned(), key_version);
         if let Some(element) = ready.get(&key) {

@@ -7,13 +7,14 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 
 use cloakroom_formats::DataKey;
-use cloakroom_keys::{Key, Keyring, RootKey};
+use cloakroom_keys::{Key, Keyring, Roots};
 use cloakroom_tokens::{BUILT_IN_ELEMENTS, Scheme};
 use sqlx::{AnyConnection, Row};
+use tokio::task::block_in_place;
 
 use super::database::Database;
 use super::ledger::Ledger;
-use super::state::{CATALOG_KEY, SHIFT_KEY};
+use super::state::{CATALOG_KEY, SHIFT_KEY, SUBJECTS_KEY};
 use super::{Change, Record, RecordId, State};
 use crate::error::{lock, refuse};
 use crate::{Error, Result};
@@ -23,7 +24,7 @@ const FORMAT: i64 = 1;
 pub struct Catalog {
     pub(super) database: Database,
     pub(super) ledger: Ledger,
-    root: Box<dyn RootKey>,
+    roots: Mutex<Roots>,
     latest: Mutex<Arc<Loaded>>,
     checks_begun: AtomicU64,
     /// The number of the last check that succeeded, and what it found.
@@ -42,34 +43,41 @@ impl Catalog {
     /// Commits a new keyring, with the built-in elements. `prepare` is told its id first.
     pub(super) async fn create(
         database: &Database,
-        root: &dyn RootKey,
+        roots: &Roots,
         prepare: impl FnOnce(&str) -> Result<()>,
     ) -> Result<()> {
         let mut keyring = Keyring::new()?;
-        for name in [CATALOG_KEY, DataKey::WRAPPING_KEY, SHIFT_KEY] {
+        for name in [CATALOG_KEY, DataKey::WRAPPING_KEY, SHIFT_KEY, SUBJECTS_KEY] {
             keyring.add(name, None)?;
         }
-        let (mut draft, mut changes) = (State::new(keyring.clone())?, Vec::new());
+        let (mut draft, mut changes) = (State::new(keyring.clone().into())?, Vec::new());
         for (name, scheme) in BUILT_IN_ELEMENTS {
             changes.extend(draft.define(name, Scheme::new(scheme, [])?, None)?);
         }
         let Some(mut transaction) = database.create().await? else { return Ok(()) };
         prepare(keyring.id())?;
-        let state = Arc::new(State::new(keyring)?);
+        let state = Arc::new(State::new(keyring.into())?);
         let ledger = Ledger::new(&state);
         ledger.start(&mut transaction.connection).await?;
         let empty = Loaded { state, wrapped_keyring: Vec::new(), seal: Vec::new(), digest: [0; 32] };
-        write(&mut transaction.connection, root, &empty, changes).await?;
+        write(&mut transaction.connection, roots, &empty, changes).await?;
         transaction.commit().await?;
         database.consolidate().await
     }
 
-    pub(super) async fn open(database: Database, root: Box<dyn RootKey>) -> Result<Self> {
+    pub(super) async fn open(database: Database, roots: Roots) -> Result<Self> {
         let mut transaction = database.read().await?;
-        let loaded = load(&mut transaction.connection, &*root, None).await?;
+        let loaded = load(&mut transaction.connection, &roots, None).await?;
         transaction.commit().await?;
         let (ledger, checked) = (Ledger::new(&loaded.state), (0, Arc::clone(&loaded.state)).into());
-        Ok(Self { database, ledger, root, latest: Mutex::new(loaded), checks_begun: AtomicU64::new(0), checked })
+        Ok(Self {
+            database,
+            ledger,
+            roots: roots.into(),
+            latest: Mutex::new(loaded),
+            checks_begun: AtomicU64::new(0),
+            checked,
+        })
     }
 
     /// The catalog as it is now, verified. Callers that wait together share a check that began after they asked.
@@ -81,7 +89,7 @@ impl Catalog {
             let (seal, mut loaded) = (self.database.seal().await, Arc::clone(&lock(&self.latest)));
             if seal.as_ref() != Some(&loaded.seal) {
                 let mut transaction = self.database.read().await?;
-                loaded = load(&mut transaction.connection, &*self.root, Some(loaded)).await?;
+                loaded = load(&mut transaction.connection, &self.roots(), Some(loaded)).await?;
                 transaction.commit().await?;
                 *lock(&self.latest) = Arc::clone(&loaded);
             }
@@ -100,6 +108,19 @@ impl Catalog {
         self.commit_seeing_pins(false, |state, _| decide(state)).await
     }
 
+    pub fn roots(&self) -> Roots {
+        lock(&self.roots).clone()
+    }
+
+    pub(super) fn use_roots(&self, roots: Roots) {
+        *lock(&self.roots) = roots;
+    }
+
+    /// For a backup's catalog.
+    pub async fn close_whole(&self) -> Result<()> {
+        self.database.close_whole().await
+    }
+
     pub async fn close(&self) -> Result<()> {
         self.database.close().await
     }
@@ -111,7 +132,7 @@ impl Catalog {
     ) -> Result<T> {
         let mut transaction = self.database.write().await?;
         let known = Arc::clone(&lock(&self.latest));
-        let mut loaded = load(&mut transaction.connection, &*self.root, Some(known)).await?;
+        let mut loaded = load(&mut transaction.connection, &self.roots(), Some(known)).await?;
         let pins = if wants_pins { super::pins::live(&mut transaction.connection).await? } else { Vec::new() };
         let (all, outcome) = match decide(&loaded.state, pins) {
             Ok(decided) => decided,
@@ -124,13 +145,14 @@ impl Catalog {
                 other => changes.push(other),
             }
         }
-        let adds_keys = changes.iter().any(|change| matches!(change, Change::AddKey { .. }));
+        let (changes_keys, new_roots) = (changes.iter().any(Change::is_to_keyring), new_roots(&changes).cloned());
         if !changes.is_empty() {
-            loaded = write(&mut transaction.connection, &*self.root, &loaded, changes).await?;
+            loaded = write(&mut transaction.connection, &self.roots(), &loaded, changes).await?;
         }
         transaction.commit().await?;
         *lock(&self.latest) = loaded;
-        if adds_keys {
+        new_roots.into_iter().for_each(|roots| self.use_roots(roots));
+        if changes_keys {
             // The commit is durable already, so a failure here must not be reported as its own.
             let _ = self.database.consolidate().await;
         }
@@ -138,7 +160,7 @@ impl Catalog {
     }
 }
 
-async fn load(connection: &mut AnyConnection, root: &dyn RootKey, known: Option<Arc<Loaded>>) -> Result<Arc<Loaded>> {
+async fn load(connection: &mut AnyConnection, roots: &Roots, known: Option<Arc<Loaded>>) -> Result<Arc<Loaded>> {
     let tampered = || Error::Tampered("the catalog".into());
     let heads = sqlx::query("SELECT format, keyring, seal FROM head").fetch_all(&mut *connection).await?;
     let [head] = &heads[..] else { return Err(tampered()) };
@@ -146,15 +168,22 @@ async fn load(connection: &mut AnyConnection, root: &dyn RootKey, known: Option<
         refuse!("the catalog is in a format that this release does not know; upgrade Cloakroom");
     }
     let (wrapped_keyring, seal): (Vec<u8>, Vec<u8>) = (head.try_get(1)?, head.try_get(2)?);
-    if let Some(known) = known.filter(|known| known.seal == seal) {
-        return Ok(known);
+    if let Some(known) = known.as_ref().filter(|known| known.seal == seal) {
+        return Ok(Arc::clone(known));
     }
-    let mut state = State::new(Keyring::unwrap(root, &wrapped_keyring)?)?;
+    // The seal vouches for keys that are known already, so their provider may be out of reach.
+    let known = known.map(|known| Arc::clone(&known.state.keyring)).filter(|keyring| keyring.is_in(&wrapped_keyring));
+    let mut state = State::new(
+        known.map_or_else(|| block_in_place(|| Keyring::unwrap(roots, &wrapped_keyring)).map(Arc::new), Ok)?,
+    )?;
     let (keys, mut digest) = (Keys::of(&state), [0; 32]);
     for row in sqlx::query("SELECT id, body FROM records").fetch_all(connection).await? {
         let (id, body): (String, Vec<u8>) = (row.try_get(0)?, row.try_get(1)?);
         keys.toggle(&mut digest, &body);
-        let json = keys.records.open(id.as_bytes(), &body).map_err(|_| tampered())?;
+        let json = keys
+            .records
+            .open(id.as_bytes(), &body)
+            .map_err(|_| Error::Tampered(format!("the catalog, at its record {id:.32},")))?;
         let unknown =
             |_| Error::Invalid("the catalog has a record that this release does not know; upgrade Cloakroom".into());
         state.apply(Change::Put(serde_json::from_slice(&json).map_err(unknown)?))?;
@@ -165,19 +194,19 @@ async fn load(connection: &mut AnyConnection, root: &dyn RootKey, known: Option<
 
 async fn write(
     connection: &mut AnyConnection,
-    root: &dyn RootKey,
+    roots: &Roots,
     loaded: &Loaded,
     changes: Vec<Change>,
 ) -> Result<Arc<Loaded>> {
     let (mut state, mut digest) = (State::clone(&loaded.state), loaded.digest);
-    let (keys, mut new_keys) = (Keys::of(&state), false);
+    let (keys, changes_keys) = (Keys::of(&state), changes.iter().any(Change::is_to_keyring));
+    let wrapping = new_roots(&changes).unwrap_or(roots).clone();
     for change in changes {
         let (id, record) = match &change {
             Change::Put(record) => (Some(keys.id(&record.id())?), Some(record)),
             Change::Remove(id) => (Some(keys.id(id)?), None),
-            Change::AddKey { .. } | Change::Log(_) => (None, None),
+            _ => (None, None),
         };
-        new_keys |= id.is_none();
         if let Some(id) = id {
             let old = sqlx::query("DELETE FROM records WHERE id = $1 RETURNING body")
                 .bind(&id)
@@ -195,7 +224,14 @@ async fn write(
         }
         state.apply(change)?;
     }
-    let wrapped_keyring = if new_keys { state.keyring.wrap(root)? } else { loaded.wrapped_keyring.clone() };
+    let rewrap = || {
+        // A process that missed a move to another provider must not undo it.
+        if !loaded.wrapped_keyring.is_empty() {
+            Keyring::unwrap(roots, &loaded.wrapped_keyring)?;
+        }
+        state.keyring.wrap(&wrapping)
+    };
+    let wrapped_keyring = if changes_keys { block_in_place(rewrap)? } else { loaded.wrapped_keyring.clone() };
     let seal = keys.head.sign(&[&digest[..], &wrapped_keyring].concat()).to_vec();
     sqlx::query("DELETE FROM head").execute(&mut *connection).await?;
     sqlx::query("INSERT INTO head VALUES ($1, $2, $3)")
@@ -205,6 +241,16 @@ async fn write(
         .execute(connection)
         .await?;
     Ok(Arc::new(Loaded { state: Arc::new(state), wrapped_keyring, seal, digest }))
+}
+
+fn new_roots(changes: &[Change]) -> Option<&Roots> {
+    changes.iter().find_map(|change| if let Change::Rewrap(roots) = change { Some(roots) } else { None })
+}
+
+impl Change {
+    fn is_to_keyring(&self) -> bool {
+        matches!(self, Self::AddKey { .. } | Self::DestroyKey(..) | Self::Rewrap(_))
+    }
 }
 
 struct Keys {

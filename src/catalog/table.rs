@@ -42,6 +42,8 @@ pub struct Table {
     pub version: u64,
     /// Files of earlier versions, which a reader may still need.
     pub retired: Vec<Retired>,
+    /// Files that a rotation has written, and that are not yet part of the table.
+    pub staged: Vec<Staged>,
     /// The earliest version that can still be read.
     pub oldest_version: u64,
     /// The latest loads, so that one that is sent again adds nothing.
@@ -76,6 +78,10 @@ pub struct StoredFile {
     pub id: String,
     pub rows: u64,
     pub bytes: u64,
+    /// The version of the key that wraps its data key.
+    pub files_key: u32,
+    /// It has nobody of the erasures up to this number.
+    pub erasures: u64,
     /// When its rows were inserted, unless `overrides` says otherwise, in microseconds since 1970.
     pub inserted: i64,
     pub overrides: Option<OverridesFile>,
@@ -99,6 +105,15 @@ pub struct Retired {
     pub file: StoredFile,
     /// The first version without it.
     pub version: u64,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Staged {
+    pub element: String,
+    /// The path of the file that it is to replace, and the digest of the layout that that was read under.
+    pub source: String,
+    pub layout: String,
+    pub file: StoredFile,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -139,6 +154,17 @@ impl StoredFile {
             .filter(|(_, extension)| ["parquet", "rows"].contains(extension))
             .and_then(|(ids, _)| ids.split_once('-'));
         ids.is_some_and(|ids| [ids.0, ids.1].iter().all(|id| id.len() == 32 && hex::decode(id).is_ok()))
+    }
+
+    /// This entry, for a copy of its file with the same rows in the same order.
+    pub fn for_copy(&self, copy: &Self) -> Self {
+        Self {
+            path: copy.path.clone(),
+            id: copy.id.clone(),
+            bytes: copy.bytes,
+            files_key: copy.files_key,
+            ..self.clone()
+        }
     }
 
     pub fn paths(&self) -> impl Iterator<Item = &String> {
@@ -216,7 +242,26 @@ impl Table {
 
     /// With those of earlier versions.
     pub fn all_paths(&self) -> impl Iterator<Item = &String> {
-        self.files().iter().chain(self.retired.iter().map(|retired| &retired.file)).flat_map(StoredFile::paths)
+        self.all_files().flat_map(StoredFile::paths)
+    }
+
+    pub fn all_files(&self) -> impl Iterator<Item = &StoredFile> {
+        self.files()
+            .iter()
+            .chain(self.retired.iter().map(|retired| &retired.file))
+            .chain(self.staged.iter().map(|staged| &staged.file))
+    }
+
+    /// Gives up the staged files that a change has outdated. No version had them, so they can go at once.
+    pub fn retire_outdated(&mut self) -> Result<()> {
+        if !self.staged.is_empty() {
+            let (layout, live) =
+                (self.layout.digest()?, self.files().iter().map(|file| file.path.clone()).collect::<BTreeSet<_>>());
+            let outdated =
+                self.staged.extract_if(.., |staged| staged.layout != layout || !live.contains(&staged.source));
+            self.retired.extend(outdated.map(|staged| Retired { file: staged.file, version: 0 }));
+        }
+        Ok(())
     }
 
     /// A stored table as it was at an earlier version, if those files are still there.
@@ -258,6 +303,7 @@ impl Table {
             row_rules_version,
             version,
             retired,
+            staged: Vec::new(),
             oldest_version,
             loads,
         }

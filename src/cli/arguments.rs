@@ -1,3 +1,4 @@
+use std::ffi::OsString;
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::path::PathBuf;
 use std::time::Duration;
@@ -9,7 +10,9 @@ use cloakroom_formats::Codec;
 const ENVIRONMENT: &str = "\
 Environment:
   CLOAKROOM_HOME      The folder of the catalog and tables [default: ~/.local/share/cloakroom]
-  CLOAKROOM_ROOT_KEY  The root key's file [default: ~/.config/cloakroom/root.key]
+  CLOAKROOM_ROOT_KEY  The root key's file, or its URL in Vault [default: ~/.config/cloakroom/root.key]
+  CLOAKROOM_TOKEN_KEY The same, for a second root key over the keys of tokens
+  CLOAKROOM_PASSPHRASE, CLOAKROOM_PASSPHRASE_FILE  For a root key's file
   CLOAKROOM_CATALOG   A postgres:// URL, for a catalog that several gateways share
   CLOAKROOM_TABLES    A folder or an s3:// prefix for the tables' files
   CLOAKROOM_URL       A running gateway, to which sql, tokenize, detokenize and audit then go, with
@@ -69,7 +72,7 @@ pub enum Command {
     },
     /// Turn each token on standard input back into its value
     Detokenize {
-        /// The element that made the tokens
+        /// The element that made the tokens; ssn@1 names a key version, and ssn@acme a recipient
         element: String,
         #[command(flatten)]
         user: User,
@@ -94,15 +97,88 @@ pub enum Command {
     /// Export, apply and check the policy, and import XACML
     #[command(subcommand)]
     Policy(PolicyCommand),
-    /// Work with keys
+    /// List, rotate and destroy keys
     #[command(subcommand)]
     Keys(KeysCommand),
+    /// Copy the catalog and the stored tables, encrypted, into a new folder
+    Backup { folder: PathBuf },
+    /// Bring a backup up in a new home
+    Restore { folder: PathBuf },
+    /// Check every file, grant and audit record, and name what is damaged
+    Verify {
+        /// A backup's folder, in place of the home
+        backup: Option<PathBuf>,
+    },
+    /// Delete the people whose values are on standard input from every table, and keep them out
+    Erase {
+        /// The element of the values, such as ssn
+        element: String,
+        /// Only count their rows
+        #[arg(long)]
+        dry_run: bool,
+        /// Let these values be stored again
+        #[arg(long, conflicts_with = "dry_run")]
+        readmit: bool,
+    },
+    /// Write a query's result with pseudonyms that are one recipient's alone
+    Export(Export),
 }
 
 #[derive(Subcommand)]
 pub enum KeysCommand {
+    /// List each key's versions, and what needs them
+    List {
+        /// How to print the list
+        #[arg(long, short, value_enum, default_value = "table")]
+        output: Rendering,
+    },
+    /// Replace a key, while everything goes on. After a crash, run it again
+    Rotate(Rotate),
+    /// Remove an old version of a key for good
+    Destroy {
+        /// files, or element/NAME
+        key: String,
+        version: u32,
+        /// Even though files and tokens outside the home then never open again
+        #[arg(long)]
+        abandon_copies: bool,
+    },
     /// Print the key of one encrypted file, with which another tool can read its tokens
     FileKey { file: String },
+}
+
+#[derive(Args)]
+#[command(group(ArgGroup::new("key").required(true).args(["root", "files", "element"])))]
+pub struct Rotate {
+    /// The root key, and the token key if there is one. No data is rewritten
+    #[arg(long)]
+    pub root: bool,
+    /// With --root, move to this key file or Vault URL
+    #[arg(long, value_name = "PLACE", conflicts_with_all = ["files", "element"])]
+    pub to: Option<OsString>,
+    /// With --root, move the token key to this key file or Vault URL, or `none`
+    #[arg(long, value_name = "PLACE", conflicts_with_all = ["files", "element"])]
+    pub token_key_to: Option<OsString>,
+    /// The key that wraps each file's key. Every stored file is encrypted anew
+    #[arg(long)]
+    pub files: bool,
+    /// An element's key. Its columns are tokenized anew
+    #[arg(long, value_name = "NAME")]
+    pub element: Option<String>,
+}
+
+#[derive(Args)]
+pub struct Export {
+    /// A query
+    pub sql: String,
+    /// Who gets the file. The same name gives the same pseudonyms
+    #[arg(long, value_name = "NAME")]
+    pub recipient: String,
+    /// Write this file, in the format of its extension; - for standard output
+    #[arg(long, value_name = "FILE")]
+    pub out: PathBuf,
+    #[command(flatten)]
+    pub writing: Writing,
 }
 
 #[derive(Subcommand)]
@@ -208,10 +284,13 @@ pub struct Audit {
     /// Only this user's records
     #[arg(long)]
     pub user: Option<String>,
-    #[arg(long, value_parser = ["login", "statement", "reveal", "change", "tokenize", "detokenize", "load", "protect", "unprotect", "attach", "file_key"])]
+    #[arg(long, value_parser = ["login", "statement", "reveal", "change", "tokenize", "detokenize", "load", "protect", "unprotect", "attach", "file_key", "keys", "backup", "restore", "erase", "export"])]
     pub action: Option<String>,
     #[arg(long, value_parser = ["ok", "denied", "failed", "cancelled", "started"])]
     pub outcome: Option<String>,
+    /// Only the records of who was shown the values of this element that are on standard input
+    #[arg(long, value_name = "ELEMENT", conflicts_with_all = ["follow", "reader"])]
+    pub value: Option<String>,
     /// Only the records that name this table
     #[arg(long)]
     pub table: Option<String>,

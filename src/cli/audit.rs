@@ -67,6 +67,12 @@ async fn matching(
         conditions.push(condition.into());
         parameters.push(Parameter::Text(value));
     }
+    if let Some(element) = &audit.value {
+        let Backend::Local(_, session) = backend else { refuse!("--value needs the root key; unset CLOAKROOM_URL") };
+        let numbers = session.records_that_show(element, &super::lines::read_all()?).await?;
+        conditions
+            .push(format!("sequence IN (0{})", numbers.iter().map(|number| format!(", {number}")).collect::<String>()));
+    }
     conditions.extend(audit.follow.then(|| NOT_FOLLOWING.into()));
     let newest = last.map(|last| format!("ORDER BY sequence DESC LIMIT {last}")).unwrap_or_default();
     query(

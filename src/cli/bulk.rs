@@ -76,6 +76,9 @@ pub async fn protect(protect: Protect, session: Session) -> Result<()> {
     }
     list(&report);
     note!("Wrote {} to {place}, {}.", rows(&report), if no_encrypt { "not encrypted" } else { "encrypted" });
+    if report.erased_rows > 0 {
+        note!("Left out {} of people who were erased.", count(report.erased_rows, "row"));
+    }
     if loses_descriptor {
         note!(
             "A stream of tokens has no descriptor: `detokenize` reverses its values, but `unprotect` cannot read it."
@@ -144,15 +147,15 @@ fn rows(report: &Report) -> String {
     count(report.rows, "row") + &from
 }
 
-fn count(number: u64, noun: &str) -> String {
+pub fn count(number: u64, noun: &str) -> String {
     format!("{} {noun}{}", HumanCount(number), if number == 1 { "" } else { "s" })
 }
 
-fn shown(out: &Path) -> String {
+pub fn shown(out: &Path) -> String {
     if out == Path::new("-") { "standard output".into() } else { out.display().to_string() }
 }
 
-fn output(out: &Path, Writing { overwrite, format, codec }: Writing) -> Output {
+pub fn output(out: &Path, Writing { overwrite, format, codec }: Writing) -> Output {
     let destination = match out.as_os_str().as_encoded_bytes() {
         b"-" => Destination::Stdout,
         [.., b'/'] => Destination::Folder(out.to_owned()),

@@ -87,7 +87,7 @@ pub async fn run(keep: Option<PathBuf>) -> Result<()> {
         Some(_) => say!(
             "\nTo go on here, set CLOAKROOM_HOME to {} and CLOAKROOM_ROOT_KEY to {}.",
             home.folder.display(),
-            home.root_key.display()
+            home.root_key
         ),
         None => say!("\nNow with your own Parquet, Avro, ORC or CSV file: cloakroom protect FILE --table NAME"),
     }

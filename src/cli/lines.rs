@@ -11,6 +11,7 @@ use cloakroom_tokens::Error::Unfit;
 
 use crate::{Error, Result};
 
+const BYTE_ORDER_MARK: &[u8] = b"\xef\xbb\xbf";
 const CHUNK_BYTES: usize = 256 << 10;
 const LONGEST_LINE: usize = 64 << 20;
 
@@ -29,17 +30,34 @@ pub fn convert(converter: &(dyn Fn(&ArrayRef) -> Result<ArrayRef> + Sync)) -> Re
     });
     let work = |(first_line, chunk): (usize, Result<Vec<u8>>)| {
         let chunk = chunk?;
-        let text = if first_line == 1 { chunk.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&chunk) } else { &chunk };
-        let converted = split(text).and_then(|values| join(&converter(&values)?)).map_err(|error| match error {
-            Error::Tokens(Unfit { row, cause }) => Error::Invalid(cause).at(format!("line {}", first_line + row)),
-            other => other,
-        });
+        let text = if first_line == 1 { chunk.strip_prefix(BYTE_ORDER_MARK).unwrap_or(&chunk) } else { &chunk };
+        let converted =
+            split(text).and_then(|values| join(&converter(&values)?)).map_err(|error| on_line(error, first_line));
         Ok([Ok(converted?)])
     };
     let mut out = io::stdout().lock();
     std::thread::scope(|scope| {
         in_order(scope, chunks, Pace::default(), work).try_for_each(|lines| Ok(out.write_all(&lines?)?))
     })
+}
+
+/// For a command that needs all of its values before it starts.
+pub fn read_all() -> Result<ArrayRef> {
+    let (mut text, mut rest) = (Vec::new(), Vec::new());
+    while let Some(lines) = read_lines(&mut rest)? {
+        text.extend(lines);
+        if text.len() > LONGEST_LINE {
+            return Err(Error::Invalid("standard input is over 64 MiB".into()));
+        }
+    }
+    split(text.strip_prefix(BYTE_ORDER_MARK).unwrap_or(&text)).map_err(|error| on_line(error, 1))
+}
+
+fn on_line(error: Error, first_line: usize) -> Error {
+    match error {
+        Error::Tokens(Unfit { row, cause }) => Error::Invalid(cause).at(format!("line {}", first_line + row)),
+        other => other,
+    }
 }
 
 /// The whole lines that have arrived, each with its ending. It waits for no more than one.

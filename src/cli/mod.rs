@@ -6,6 +6,7 @@ mod backend;
 mod bulk;
 mod demo;
 mod lines;
+mod operations;
 mod policy;
 mod render;
 mod serve;
@@ -94,12 +95,22 @@ async fn run(command: Command, formats: Formats) -> Result<()> {
             return as_user(command, |user| Backend::remote(client, user)).await;
         }
         Command::Serve(serve) => return serve::run(serve, formats).await,
+        Command::Restore { folder } => return operations::restore(&folder, formats).await,
+        Command::Verify { backup: Some(folder) } => {
+            let findings = Gateway::verify_backup(&Home::from_environment()?, &folder, formats).await?;
+            return operations::report(findings, "The backup is whole");
+        }
+        Command::Init { share_root_key: false } => (Creation::Asked, Limits::default()),
         Command::Init { share_root_key: true } => (Creation::SharingRootKey, Limits::default()),
         Command::Sql { ref resources, .. } => (Creation::IfNew, limits(resources)),
         Command::Unprotect(_)
         | Command::Detokenize { .. }
         | Command::Audit(_)
         | Command::Policy(_)
+        | Command::Backup { .. }
+        | Command::Verify { .. }
+        | Command::Erase { .. }
+        | Command::Export(_)
         | Command::Keys(_) => (Creation::Never, Limits::default()),
         _ => (Creation::IfNew, Limits::default()),
     };
@@ -115,7 +126,7 @@ async fn with_root_key(command: Command, gateway: &Gateway) -> Result<()> {
             note!(
                 "The home in {} is set up already. Its root key is {}.",
                 gateway.home().name(),
-                gateway.home().root_key.display()
+                gateway.home().root_key
             )
         }
         Command::Protect(protect) => bulk::protect(protect, gateway.operator()).await?,
@@ -125,6 +136,17 @@ async fn with_root_key(command: Command, gateway: &Gateway) -> Result<()> {
         Command::Keys(KeysCommand::FileKey { file }) => {
             writeln!(io::stdout(), "{}", *gateway.operator().file_key(&file).await?)?
         }
+        Command::Keys(KeysCommand::Rotate(rotate)) => operations::rotate(rotate, gateway.operator()).await?,
+        Command::Keys(KeysCommand::Destroy { key, version, abandon_copies }) => {
+            gateway.operator().destroy_key(&key, version, abandon_copies).await?;
+            note!("Destroyed version {version} of {key}. Earlier backups still have it.");
+        }
+        Command::Backup { folder } => operations::back_up(gateway, &folder).await?,
+        Command::Verify { .. } => operations::report(gateway.verify().await?, "The home is whole")?,
+        Command::Erase { element, dry_run, readmit } => {
+            operations::erase(gateway.operator(), &element, dry_run, readmit).await?
+        }
+        Command::Export(export) => operations::export(export, gateway.operator()).await?,
         other => as_user(other, |user| Ok(Backend::Local(gateway.clone(), session(gateway, user)))).await?,
     }
     Ok(())
@@ -138,6 +160,9 @@ async fn as_user(command: Command, backend: impl FnOnce(Option<String>) -> Resul
             backend(user.name)?.convert_lines(Direction::Detokenize, &element).await
         }
         Command::Sql { sql, output, user, .. } => sql::run(&backend(user.name)?, sql, output).await,
+        Command::Keys(KeysCommand::List { output }) => {
+            sql::run(&backend(None)?, Some("SHOW KEYS".into()), output).await
+        }
         Command::Policy(command) => policy::run(&backend(None)?, command).await,
         Command::Audit(audit) if !audit.verify => audit::search(backend(audit.reader.clone())?, audit).await,
         _ => refuse!("this command needs the root key, and cannot go to a gateway; unset CLOAKROOM_URL"),
@@ -152,9 +177,9 @@ async fn open(creation: Creation, formats: Formats, limits: Limits) -> Result<Ga
             "Made a new home in {}.\nIts root key is {}. Back up both, and keep them apart: nothing opens without the \
              two.",
             home.name(),
-            root_key.display()
+            root_key
         );
-        if root_key.starts_with(folder) {
+        if matches!(root_key, cloakroom_keys::Place::File(path) if path.starts_with(folder)) {
             note!("warning: the root key is inside the home, so a copy of that folder can be read.");
         }
     }

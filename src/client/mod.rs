@@ -11,7 +11,7 @@ use arrow::datatypes::SchemaRef;
 use arrow::ipc::reader::StreamDecoder;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
-use cloakroom_formats::storage::is_loopback;
+use cloakroom_keys::is_loopback;
 use futures::{StreamExt, stream};
 use reqwest::header::{ACCEPT, CONTENT_TYPE};
 use reqwest::{RequestBuilder, Response};

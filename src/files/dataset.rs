@@ -5,7 +5,7 @@ use arrow::array::{ArrayRef, RecordBatch, RecordBatchOptions, StringArray, UInt3
 use arrow::compute::{cast, concat};
 use arrow::datatypes::{DataType, Field, FieldRef, Schema, SchemaRef};
 use cloakroom_formats::{self as formats, ColumnStats, InputFile, Pace, Selection, Split, conform, read_split};
-use cloakroom_tokens::{cast_exactly, is_text, leaves, plain_type};
+use cloakroom_tokens::{ColumnPlan, cast_exactly, is_text, leaves, plain_type};
 
 use super::{Descriptor, Located, Partition};
 use crate::catalog::{Layout, Protection, State};
@@ -33,6 +33,8 @@ pub struct DataFile {
     own: SchemaRef,
     /// For each of the data set's columns.
     places: Vec<Place>,
+    /// If its tokens are of other key versions than the data set's: its plan, and the data set's.
+    retokenizing: Option<Arc<(ColumnPlan, ColumnPlan)>>,
 }
 
 #[derive(Clone)]
@@ -59,7 +61,7 @@ impl DataFile {
         }
         let own = descriptor.as_ref().map_or_else(|| file.schema(), |descriptor| Arc::clone(&descriptor.layout.schema));
         located.partition.retain(|(column, _)| own.column_with_name(column).is_none());
-        Ok(Self { located, name: name.to_owned(), file, descriptor, own, places: Vec::new() })
+        Ok(Self { located, name: name.to_owned(), file, descriptor, own, places: Vec::new(), retokenizing: None })
     }
 
     pub fn partition(&self) -> &Partition {
@@ -74,6 +76,7 @@ impl DataFile {
     /// A column's statistics, if the file has them in the type that the column is read in.
     pub fn column_stats(&self, column: usize) -> Option<ColumnStats> {
         match &self.places[column] {
+            _ if self.retokenizing.is_some() => None,
             Place::InFile(at)
                 if plain_type(self.file.schema().field(*at).data_type())
                     == plain_type(self.own.field(*at).data_type()) =>
@@ -174,7 +177,7 @@ impl Dataset {
                 Located { path: name.clone().into(), partition: Vec::new() },
                 schema.fields().iter().enumerate().map(place).collect(),
             );
-            DataFile { located, name, file, descriptor: None, own: Arc::clone(&schema), places }
+            DataFile { located, name, file, descriptor: None, own: Arc::clone(&schema), places, retokenizing: None }
         };
         Ok(Self {
             layout: layout.clone(),
@@ -229,8 +232,19 @@ impl Dataset {
             Some(state) => Arc::clone(state.plan(layout)?.protected_schema()),
             None => Arc::clone(&layout.schema),
         };
+        if self.is_protected {
+            self.layout.protections.clone_from(&layout.protections);
+        }
         for file in &mut self.files {
             file.align(&self.schema, ignored).map_err(|error| error.at(&file.name))?;
+            if let Some((descriptor, state)) = file.descriptor.as_ref().zip(state) {
+                let version_of = |element: &str| {
+                    Some(descriptor.layout.protections.iter().find(|leaf| leaf.element == element)?.key_version)
+                };
+                let own = layout.with_versions(version_of);
+                file.retokenizing =
+                    if own == *layout { None } else { Some(Arc::new((state.plan(&own)?, state.plan(layout)?))) };
+            }
         }
         Ok(self)
     }
@@ -307,7 +321,7 @@ impl Dataset {
         split: &Split,
         selection: &Selection,
     ) -> Result<impl Iterator<Item = Result<RecordBatch>> + Send + use<>> {
-        let DataFile { name, file, own, places, .. } = &self.files[file];
+        let DataFile { name, file, own, places, retokenizing, .. } = &self.files[file];
         let places: Vec<Place> = selection.columns.iter().map(|&column| places[column].clone()).collect();
         let mut asked = BTreeMap::new();
         for (place, wanted) in places.iter().zip(selection.schema.fields()) {
@@ -327,7 +341,7 @@ impl Dataset {
             schema: Arc::new(Schema::new(asked.into_values().collect::<Vec<_>>())),
         };
         let batches = read_split(&**file, split, &in_file).map_err(|error| error.in_file(name))?;
-        let (name, schema) = (name.clone(), Arc::clone(&selection.schema));
+        let (name, schema, retokenizing) = (name.clone(), Arc::clone(&selection.schema), retokenizing.clone());
         Ok(batches.map(move |batch| {
             let batch = batch.map_err(|error| error.in_file(&name))?;
             let column = |(place, field): (&Place, &FieldRef)| match place {
@@ -341,8 +355,15 @@ impl Dataset {
                 .collect::<Result<_>>()
                 .map_err(|error| error.at(&name))?;
             let rows = RecordBatchOptions::new().with_row_count(Some(batch.num_rows()));
-            RecordBatch::try_new_with_options(Arc::clone(&schema), columns, &rows)
-                .map_err(|error| Error::from(error).at(&name))
+            let batch = RecordBatch::try_new_with_options(Arc::clone(&schema), columns, &rows)
+                .map_err(|error| Error::from(error).at(&name))?;
+            match retokenizing.as_deref() {
+                Some((own, wanted)) => Ok(conform(
+                    &wanted.retokenize(own, &batch).map_err(|error| Error::from(error).at(&name))?,
+                    &schema,
+                )?),
+                None => Ok(batch),
+            }
         }))
     }
 }
@@ -373,8 +394,10 @@ fn repeat(value: &ArrayRef, times: usize) -> Result<ArrayRef> {
     Ok(arrow::compute::take(value, &UInt32Array::from(vec![0; times]), None)?)
 }
 
+/// Without their key versions, which may differ among files.
 fn sorted(protections: &[Protection]) -> Vec<Protection> {
-    let mut protections = protections.to_vec();
+    let mut protections: Vec<_> =
+        protections.iter().map(|leaf| Protection { key_version: 0, ..leaf.clone() }).collect();
     protections.sort_by(|a, b| a.path.cmp(&b.path));
     protections
 }

@@ -61,6 +61,16 @@ impl Output {
         Self { destination: Destination::File(path.into()), format: None, codec: None, overwrite: false }
     }
 
+    /// For a record that is read in another folder, on another day.
+    pub(crate) fn place(&self) -> String {
+        match &self.destination {
+            Destination::File(path) | Destination::Folder(path) => {
+                storage::absolute(path).unwrap_or_else(|_| path.clone()).display().to_string()
+            }
+            Destination::Stdout => "on standard output".into(),
+        }
+    }
+
     /// Checks all that can be checked before any work is done.
     pub(crate) fn prepare(&self, formats: &Formats) -> Result<(Arc<dyn OutputFormat>, Option<Codec>)> {
         let name = match &self.destination {
@@ -195,6 +205,11 @@ impl PendingFolder {
             .tempdir_in(parent)
             .map_err(Error::at_path(parent))?;
         Ok(Self { hidden: Some(hidden), waiting: Vec::new(), path })
+    }
+
+    /// Where a local one is until then.
+    pub fn unpublished(&self) -> &Path {
+        self.hidden.as_ref().map_or(&self.path, |hidden| hidden.path())
     }
 
     /// Makes a partition's folder, and returns the path of its file.

@@ -37,6 +37,7 @@ pub async fn attach(context: Context<'_>, name: &str, input: &Input, rules: &Rul
     let known_fields = existing.iter().flat_map(|table| table.layout.schema.fields()).cloned();
     let (table, resolved, files) = block_in_place(|| {
         let dataset = Opener::new(context.formats, Some(&state), &input)?.expecting(known_fields).open(true)?;
+        let current = dataset.layout.with_versions(|element| Some(state.elements.get(element)?.key_version));
         let fixed = |layout, dropped, reason| Resolved::fixed(&state, layout, dropped, reason);
         let resolved = match existing {
             Some(table) => {
@@ -45,7 +46,7 @@ pub async fn attach(context: Context<'_>, name: &str, input: &Input, rules: &Rul
             None if dataset.is_protected && !rules.is_empty() => {
                 refuse!("the files are already protected, and keep their rules")
             }
-            None if dataset.is_protected => fixed(&dataset.layout, &[], "protected in the files"),
+            None if dataset.is_protected => fixed(&current, &[], "protected in the files"),
             None => rules.resolve(&state, &dataset)?,
         };
         let attachment = Attachment {

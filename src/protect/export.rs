@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
-use cloakroom_formats::{Codec, Sink, WriteSpec};
+use cloakroom_formats::{Codec, DataKey, Sink, WriteSpec};
 use cloakroom_keys::random_id;
 use cloakroom_policies::MayReveal;
 use tokio::task::block_in_place;
@@ -12,12 +12,13 @@ use tokio::task::block_in_place;
 use super::rejects::SetAside;
 use super::rules::{Resolved, decisions_of};
 use super::{Context, Report, Rules};
-use crate::catalog::{Change, ElementDefinition, Layout, Record, State};
+use crate::catalog::{Change, Layout, State, key_name};
 use crate::error::refuse;
 use crate::files::{
     Copy, Dataset, Destination, Input, Opener, Output, Partition, PendingFolder, Sealing, Written, partition_folder,
     protect_once, write_to_stdout,
 };
+use crate::subjects::{Erased, Witness};
 use crate::{Error, Result};
 
 /// Output that is complete, and that nobody can see yet.
@@ -53,6 +54,7 @@ pub async fn protect_to_file(
         Ok((dataset.under(&resolved.layout, &resolved.dropped, None)?, resolved))
     };
     let write = |dataset: &Dataset, resolved: &Resolved| {
+        context.erased_rows.store(0, std::sync::atomic::Ordering::Relaxed);
         stage(context, &resolved.draft, dataset, &resolved.layout, output, Direction::Protect { encrypt })
     };
     // Keys are durable before anyone can see data that depends on them. So a stream, which is seen at once,
@@ -64,22 +66,30 @@ pub async fn protect_to_file(
             Ok((dataset, resolved, staged))
         })
     })?;
-    context.catalog.commit(|current| Ok((mark_exported(current, &resolved)?, ()))).await?;
+    context.catalog.commit(|current| Ok((mark_exported(current, &resolved, output)?, ()))).await?;
     let (staged, rows) = staged.map_or_else(|| block_in_place(|| write(&dataset, &resolved)), Ok)?;
     let rejected_rows = set_aside.save(context).await?;
     block_in_place(|| staged.publish(output))?;
     Ok(Report { rows, files: dataset.files.len(), decisions: resolved.decisions, rejected_rows, ..Report::default() })
 }
 
-/// The draft's changes, and a note on each element that files outside the home now depend on it.
-fn mark_exported(current: &State, resolved: &Resolved) -> Result<Vec<Change>> {
-    let mut changes = resolved.changes_for(current)?;
-    for protection in &resolved.layout.protections {
-        if !current.elements.get(&protection.element).is_some_and(|element| element.exported) {
-            let definition = resolved.draft.definition(&protection.element)?.clone();
-            changes.push(Change::Put(Record::Element(ElementDefinition { exported: true, ..definition })));
-        }
+/// The draft's changes, and a note of the keys that a file outside the home now depends on.
+fn mark_exported(current: &State, resolved: &Resolved, output: &Output) -> Result<Vec<Change>> {
+    let (mut changes, protections) = (resolved.changes_for(current)?, &resolved.layout.protections);
+    if protections
+        .iter()
+        .any(|leaf| current.elements.get(&leaf.element).is_some_and(|now| now.last_erasure > resolved.draft.erasures()))
+    {
+        return Err(Error::Conflict("the list of erased people".into()));
     }
+    let files_key = resolved.draft.keyring.newest_version(DataKey::WRAPPING_KEY)?;
+    current.keyring.get(DataKey::WRAPPING_KEY, files_key)?;
+    let keys = protections
+        .iter()
+        .map(|leaf| (key_name(&leaf.element), leaf.key_version))
+        .chain([(DataKey::WRAPPING_KEY.into(), files_key)]);
+    let elements = protections.iter().map(|leaf| leaf.element.clone()).collect();
+    changes.push(current.note_copy(format!("the protected file {}", output.place()), elements, keys.collect()));
     Ok(changes)
 }
 
@@ -103,6 +113,13 @@ pub async fn unprotect(context: Context<'_>, input: &Input, output: &Output, _: 
         });
         tokio::runtime::Handle::current().block_on(context.activity.announce_reveal())?;
         let (staged, rows) = stage(context, &state, &dataset, &dataset.layout, output, Direction::Reveal)?;
+        let (name, elements) = (
+            format!("the clear file {}", output.place()),
+            dataset.layout.protections.iter().map(|leaf| leaf.element.clone()),
+        );
+        context.runner.block_on(
+            context.catalog.commit(|current| Ok((vec![current.note_copy(name, elements.collect(), [].into())], ()))),
+        )?;
         staged.publish(output)?;
         let mut decisions = decisions_of(&dataset.layout, "revealed");
         for (decision, _) in decisions
@@ -160,9 +177,19 @@ fn stage(
             ..layout.clone()
         };
         let plan = state.plan(&layout)?;
+        let (erased, witness) = (Erased::new(state, &plan)?, Witness::new(state, plan.steps(), context.activity)?);
         let transform = |batch: &RecordBatch, _| match direction {
-            Direction::Protect { .. } => protect_once(&plan, batch),
-            Direction::Reveal => Ok(plan.reveal(batch)?),
+            Direction::Protect { .. } => context.leave_out(&erased, protect_once(&plan, batch)?),
+            Direction::Reveal => {
+                batch
+                    .schema_ref()
+                    .fields()
+                    .iter()
+                    .zip(batch.columns())
+                    .try_for_each(|(field, tokens)| witness.note(field, tokens))?;
+                context.runner.block_on(context.activity.announce_values())?;
+                Ok(plan.reveal(batch)?)
+            }
         };
         let (schema, sealing) = match direction {
             Direction::Protect { encrypt } => {

@@ -12,6 +12,7 @@ use crate::catalog::{State, Storage, Table};
 use crate::error::refuse;
 use crate::files::{Dataset, Input, Opener, check_blank};
 use crate::names::{CLEAR, DROP, Paths, new_name};
+use crate::subjects::Erased;
 use crate::tables::{Arrival, Load};
 
 pub async fn protect_to_table(
@@ -67,19 +68,19 @@ pub async fn protect_to_table(
             }
         };
         let dataset = dataset.under(&table.layout, &resolved.dropped, None)?;
-        let files = context.tables.writer(&resolved.draft, &table)?.protect(
-            &dataset,
-            context.progress,
-            context.runner,
-            &|_| Ok(()),
-        )?;
+        let writer = context.tables.writer(&resolved.draft, &table)?;
+        let erased = Erased::new(&resolved.draft, &writer.plan)?;
+        // A load may start over, with types that fit more of its rows.
+        context.erased_rows.store(0, std::sync::atomic::Ordering::Relaxed);
+        let files =
+            writer.protect(&dataset, context.progress, context.runner, &|stored| context.leave_out(&erased, stored))?;
         Ok((files, dataset.files.len(), table, resolved))
     };
     let (new_files, files, table, resolved) = block_in_place(|| opener.with_dataset(true, write))?;
     let rejected_rows = set_aside.save(context).await?;
     let load = Load { table, is_new: existing.is_none(), files: new_files, arrival, ids };
     let rows = context.tables.load(load, context.activity, |current| resolved.changes_for(current)).await?;
-    Ok(Report { rows, files, decisions: resolved.decisions, rejected_rows, skipped_files })
+    Ok(Report { rows, files, decisions: resolved.decisions, rejected_rows, skipped_files, ..Report::default() })
 }
 
 fn cluster_column(rules: &Rules, table: &Table) -> Result<Option<String>> {

@@ -9,6 +9,9 @@ mod rules_file;
 mod scan;
 mod shared_keys;
 
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use arrow::array::RecordBatch;
 pub(crate) use attach::attach;
 use cloakroom_formats::Formats;
 pub(crate) use export::{protect_to_file, unprotect};
@@ -21,6 +24,7 @@ use crate::audit::Activity;
 use crate::catalog::Catalog;
 use crate::files::{Output, Progress};
 use crate::sql::Runner;
+use crate::subjects::Erased;
 use crate::tables::Tables;
 
 /// Where protected rows go.
@@ -53,6 +57,8 @@ pub struct Report {
     pub rejected_rows: usize,
     /// Files that the table has had already.
     pub skipped_files: usize,
+    /// Those of erased people, which were left out.
+    pub erased_rows: u64,
 }
 
 /// What bulk work needs of the gateway.
@@ -66,4 +72,14 @@ pub(crate) struct Context<'a> {
     pub progress: &'a Progress,
     /// Where malformed rows of text files go, instead of being errors.
     pub rejects: Option<&'a Output>,
+    pub erased_rows: &'a AtomicU64,
+}
+
+impl Context<'_> {
+    fn leave_out(&self, erased: &Erased, stored: RecordBatch) -> crate::Result<RecordBatch> {
+        let all = stored.num_rows();
+        erased
+            .leave_out(stored)
+            .inspect(|kept| _ = self.erased_rows.fetch_add((all - kept.num_rows()) as u64, Ordering::Relaxed))
+    }
 }

@@ -158,7 +158,9 @@ impl Resolved {
     /// The changes that commit the new elements, if the others are still as the draft has them.
     pub fn changes_for(&self, current: &State) -> Result<Vec<Change>> {
         let is_new = |name: &String| {
-            self.changes.iter().any(|change| matches!(change, Change::AddKey { element, .. } if element == name))
+            self.changes.iter().any(
+                |change| matches!(change, Change::AddKey { name: key, .. } if *key == crate::catalog::key_name(name)),
+            )
         };
         for Protection { element, key_version, .. } in &self.layout.protections {
             if !is_new(element) && current.elements.get(element).is_none_or(|now| now.key_version != *key_version) {

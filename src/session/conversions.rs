@@ -11,6 +11,12 @@ pub struct Conversion {
     recording: Recording,
 }
 
+pub struct Converted {
+    pub values: ArrayRef,
+    pub element: String,
+    pub key_version: u32,
+}
+
 impl Session {
     /// Converts each column with the element beside it. Clear values are returned only once their record is on disk.
     /// `place` says where a column's error is.
@@ -19,14 +25,19 @@ impl Session {
         direction: Direction,
         columns: &[(&str, ArrayRef)],
         place: impl Fn(usize, crate::Error) -> crate::Error,
-    ) -> Result<Vec<ArrayRef>> {
+    ) -> Result<Vec<Converted>> {
         let (recording, request) = self.begin(action(direction))?;
         let convert = async {
             let (caller, mut converted) = (request.caller().await?, Vec::with_capacity(columns.len()));
             let converters =
                 columns.iter().map(|(element, _)| caller.converter(direction, element)).collect::<Result<Vec<_>>>()?;
             for (converter, (_, values)) in converters.iter().zip(columns) {
-                converted.push(converter.convert(values).await.map_err(|error| place(converted.len(), error))?);
+                let values = converter.convert(values).await.map_err(|error| place(converted.len(), error))?;
+                converted.push(Converted {
+                    values,
+                    element: converter.element.name().into(),
+                    key_version: converter.key_version(),
+                });
             }
             Ok(converted)
         };

@@ -1,5 +1,7 @@
 //! The work on files. Paths reach the whole host, so only the operator may give them.
 
+use std::sync::atomic::Ordering;
+
 use cloakroom_policies::MayReveal;
 use zeroize::Zeroizing;
 
@@ -72,13 +74,16 @@ impl Session {
                 activity: &request.activity,
                 progress,
                 rejects: None,
+                erased_rows: &Default::default(),
             };
-            work(context, proof).await.inspect(|report| request.activity.note(|record| record.rows = Some(report.rows)))
+            let report = work(context, proof).await?;
+            request.activity.note(|record| record.rows = Some(report.rows));
+            Ok(Report { erased_rows: context.erased_rows.load(Ordering::Relaxed), ..report })
         };
         recording.finish(run.await)
     }
 }
 
-fn not_operator() -> Error {
-    Error::Denied("only the operator works on files".into())
+pub(super) fn not_operator() -> Error {
+    Error::Denied("only the operator works on files and keys".into())
 }

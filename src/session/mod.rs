@@ -3,11 +3,12 @@
 mod conversions;
 mod files;
 mod loads;
+mod operations;
 mod statements;
 
 use std::sync::Arc;
 
-pub use conversions::Conversion;
+pub use conversions::{Conversion, Converted};
 pub(crate) use loads::OpenLoad;
 pub use statements::Plan;
 use tokio_util::sync::CancellationToken;

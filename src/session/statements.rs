@@ -158,6 +158,9 @@ fn record_rows(Rows { schema, batches }: Rows, recording: Recording, place: Arc<
     let batches = futures::stream::try_unfold((batches, recording, place), |(mut batches, recording, place)| async {
         match batches.try_next().await {
             Ok(Some(batch)) => {
+                if let Err(error) = recording.activity().announce_values().await {
+                    return recording.finish(Err(error));
+                }
                 recording.activity().note(|record| *record.rows.get_or_insert(0) += batch.num_rows() as u64);
                 Ok(Some((batch, (batches, recording, place))))
             }

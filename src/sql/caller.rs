@@ -1,10 +1,9 @@
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
-use arrow::array::{Array, ArrayRef};
 use chrono::{DateTime, Utc};
 use cloakroom_policies::{Access, Privilege, TableAccess};
-use cloakroom_tokens::{Element, Mask};
+use cloakroom_tokens::Mask;
 use tokio_util::sync::CancellationToken;
 
 use super::Runner;
@@ -39,19 +38,6 @@ pub struct Caller {
     pub request: Request,
     /// How many tokens the statement has reversed so far, for showing clear or masked.
     pub values_revealed: Arc<AtomicU64>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Direction {
-    Tokenize,
-    Detokenize,
-}
-
-/// Makes or reverses one element's tokens, for a caller who was found to be allowed.
-pub struct Converter {
-    caller: Arc<Caller>,
-    element: Arc<Element>,
-    direction: Direction,
 }
 
 impl Request {
@@ -161,29 +147,6 @@ impl Caller {
         self.state.policy.principal(&self.name)?.attributes.get(&name.to_lowercase())
     }
 
-    pub fn converter(self: &Arc<Self>, direction: Direction, name: &str) -> Result<Converter> {
-        let small = name.to_lowercase();
-        if self.state.elements.contains_key(&small) {
-            self.request.activity.note(|record| _ = record.elements.insert(small.clone()));
-        }
-        let (is_allowed, needs) = match direction {
-            Direction::Tokenize => (self.access.tokenize(&small).is_some(), "TOKENIZE"),
-            Direction::Detokenize => {
-                let uses = |table: &&Arc<Table>| table.layout.protections.iter().any(|leaf| leaf.element == small);
-                let tables: Vec<_> = self.state.tables.values().filter(uses).map(|table| table.facts()).collect();
-                (self.access.detokenize(&small, &tables).is_some(), "a clear REVEAL that no row filter limits")
-            }
-        };
-        if !is_allowed {
-            return Err(Error::Denied(format!("{} needs {needs} on the element {name:?}", self.name)));
-        }
-        let element = self.state.element(name)?;
-        if direction == Direction::Detokenize && !element.scheme().is_reversible() {
-            return Err(Error::from(cloakroom_tokens::Error::OneWay).at(format!("the element {}", element.name())));
-        }
-        Ok(Converter { caller: Arc::clone(self), element, direction })
-    }
-
     /// Counts values against the caller's quota for TOKENIZE or LOOKUP, and in the audit record.
     pub async fn spend(&self, privilege: Privilege, element: &str, values: u64) -> Result<()> {
         self.request.activity.note(|record| _ = record.elements.insert(element.to_owned()));
@@ -195,39 +158,5 @@ impl Caller {
             *count.get_or_insert(0) += values;
         });
         Ok(())
-    }
-}
-
-impl Converter {
-    pub async fn convert(&self, values: &ArrayRef) -> Result<ArrayRef> {
-        self.count(values).await?;
-        self.apply(values)
-    }
-
-    /// For code that cannot await.
-    pub fn convert_blocking(&self, values: &ArrayRef) -> Result<ArrayRef> {
-        if !values.is_empty() {
-            self.caller.services().runner.block_on(self.count(values))?;
-        }
-        self.apply(values)
-    }
-
-    async fn count(&self, values: &ArrayRef) -> Result<()> {
-        let count = (values.len() - values.logical_null_count()) as u64;
-        match self.direction {
-            Direction::Tokenize => self.caller.spend(Privilege::Tokenize, self.element.name(), count).await?,
-            Direction::Detokenize => {
-                self.caller.request.activity.note(|record| *record.detokenized.get_or_insert(0) += count)
-            }
-        }
-        Ok(())
-    }
-
-    fn apply(&self, values: &ArrayRef) -> Result<ArrayRef> {
-        let values = self.element.read_typed(values)?;
-        Ok(match self.direction {
-            Direction::Tokenize => self.element.protect(&values)?,
-            Direction::Detokenize => self.element.reveal(&values, &self.element.value_type(values.data_type()))?,
-        })
     }
 }

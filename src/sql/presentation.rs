@@ -10,6 +10,7 @@ use super::guard::{Mark, Marks, Seen};
 use crate::Result;
 
 pub const ELEMENT_KEY: &str = "cloakroom.element";
+pub const KEY_VERSION_KEY: &str = "cloakroom.key_version";
 /// `token`, `mask` or `clear`.
 pub const SHOWN_AS_KEY: &str = "cloakroom.shown_as";
 
@@ -74,6 +75,8 @@ impl Presentation {
             [(ELEMENT_KEY, mark.element.name()), (SHOWN_AS_KEY, shown_as)]
                 .map(|(key, value)| (key.into(), value.into())),
         );
+        leaf.metadata_mut()
+            .extend((shown_as == "token").then(|| (KEY_VERSION_KEY.into(), mark.element.key_version().to_string())));
         Ok((leaf, values))
     }
 }

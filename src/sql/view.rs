@@ -25,6 +25,7 @@ use super::source::reach;
 use super::spelling::Spellings;
 use super::{Caller, materialized};
 use crate::catalog::Table;
+use crate::subjects::Witness;
 use crate::{Error, Result};
 
 pub struct TableView {
@@ -249,7 +250,13 @@ impl ColumnView {
             self.leaves.iter().any(|leaf| leaf.revealed.as_ref().is_some_and(|revealed| revealed.mask.is_some()));
         let (leaves, stored) = (self.leaves.clone(), self.stored.clone());
         let (today, count) = (caller.now.date_naive(), Arc::clone(&caller.values_revealed));
+        let is_blank = |leaf: &&LeafView| {
+            leaf.revealed.as_ref().is_some_and(|revealed| matches!(revealed.mask, Some(Mask::Null | Mask::Redact)))
+        };
+        let reversed = leaves.iter().filter(|leaf| leaf.shows_value() && !is_blank(leaf)).map(|leaf| &leaf.step);
+        let witness = Witness::new(&caller.state, reversed, &caller.request.activity)?;
         let body = move |arguments: &[ArrayRef], _| {
+            witness.note(&stored, &arguments[0])?;
             for leaf in leaves.iter().filter(|leaf| leaf.shows_value()) {
                 let tokens = leaf_values(&stored, &arguments[0], &leaf.step.leaf.path[1..])?;
                 count.fetch_add((tokens.len() - tokens.logical_null_count()) as u64, Ordering::Relaxed);

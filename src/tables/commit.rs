@@ -3,12 +3,13 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
+use cloakroom_formats::DataKey;
 use cloakroom_policies::{Effect, Grant, GrantKey, Privilege, Scope};
 use tokio::sync::OwnedMutexGuard;
 
 use super::{NewFiles, Tables};
 use crate::audit::Activity;
-use crate::catalog::{Change, PastLoad, Record, Retired, State, Storage, StoredFile, Table};
+use crate::catalog::{Change, ElementDefinition, PastLoad, Record, Retired, State, Storage, StoredFile, Table};
 use crate::error::{lock, refuse};
 use crate::{Error, Fault, Result};
 
@@ -31,6 +32,8 @@ pub enum Isolation {
     Blind,
     /// Appends, which then count as having come after it.
     BeforeAppends,
+    /// Anything to the files that it does not replace.
+    OwnFiles,
     Nothing,
 }
 
@@ -56,6 +59,23 @@ impl TableChange {
             .collect()
     }
 
+    /// What was written must not be from before a rotation or an erasure. An element that is new is not in `state` yet.
+    fn check_keys(&self, state: &State, table: &Table) -> Result<()> {
+        let oldest = self.added.files.iter().filter(|file| file.order.is_none()).map(|file| file.erasures).min();
+        for leaf in &table.layout.protections {
+            let is_outdated = |now: &ElementDefinition| {
+                now.key_version != leaf.key_version || oldest.is_some_and(|oldest| oldest < now.last_erasure)
+            };
+            if state.elements.get(&leaf.element).is_some_and(is_outdated) {
+                return Err(Error::Conflict(format!("the element {}", leaf.element)));
+            }
+        }
+        match self.added.files.iter().all(|file| state.keyring.get(DataKey::WRAPPING_KEY, file.files_key).is_ok()) {
+            true => Ok(()),
+            false => Err(Error::Conflict("the key of files".into())),
+        }
+    }
+
     fn apply(&self, state: &State) -> Result<Table> {
         let has_same_rules = |now: &Table| {
             (&now.id, &now.layout, &now.primary_key) == (&self.base.id, &self.base.layout, &self.base.primary_key)
@@ -63,6 +83,12 @@ impl TableChange {
         let is_compatible = |now: &Table| match self.isolation {
             Isolation::Blind => true,
             Isolation::BeforeAppends => now.files().starts_with(self.base.files()) && now.ttl == self.base.ttl,
+            Isolation::OwnFiles => self
+                .base
+                .files()
+                .iter()
+                .filter(|file| self.removed.contains(&file.path))
+                .all(|file| now.files().contains(file)),
             Isolation::Nothing => now.version == self.base.version,
         };
         let mut table = match state.tables.get(&self.base.name) {
@@ -113,6 +139,8 @@ impl Tables {
         let decide = |state: &Arc<State>| {
             let mut table = change.apply(state)?;
             let mut changes = also(state, &mut table)?;
+            change.check_keys(state, &table)?;
+            table.retire_outdated()?;
             changes.extend(owner_grants(&table).filter(|_| change.is_new));
             changes.push(Change::Put(Record::Table(Arc::new(table))));
             // From here the commit may land even if it reports a failure, or is never awaited.

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 
 use arrow::array::RecordBatch;
 use arrow::compute::filter_record_batch;
-use cloakroom_formats::{Pace, Part, PendingFile, Sink, WriteSpec, in_order, storage};
+use cloakroom_formats::{DataKey, Pace, Part, PendingFile, Sink, WriteSpec, in_order, storage};
 use cloakroom_tokens::ColumnPlan;
 
 use super::{Opened, Overrides, RowRules, Tables};
@@ -65,16 +65,15 @@ impl Tables {
 }
 
 impl Writer<'_> {
-    /// Tokenizes a data set's clear rows, and clusters them if the table asks for it. `check` sees each batch as it is stored.
+    /// Tokenizes a data set's clear rows, and clusters them if the table asks for it. `admit` gets each batch as it is stored.
     pub fn protect(
         self,
         dataset: &Dataset,
         progress: &Progress,
         runner: &Runner,
-        check: &(dyn Fn(&RecordBatch) -> Result<()> + Sync),
+        admit: &(dyn Fn(RecordBatch) -> Result<RecordBatch> + Sync),
     ) -> Result<NewFiles> {
-        let protect =
-            |batch: &RecordBatch, _| protect_once(&self.plan, batch).and_then(|stored| check(&stored).map(|()| stored));
+        let protect = |batch: &RecordBatch, _| protect_once(&self.plan, batch).and_then(admit);
         let all: Vec<usize> = (0..dataset.files.len()).collect();
         let files = Copy::new(dataset, progress).with_parts(&all, &self.table.layout.schema, &protect, |parts| {
             let Some(column) = &self.table.cluster_by else { return self.insert(parts) };
@@ -147,10 +146,34 @@ impl Writer<'_> {
             &transform,
             |parts| self.write(parts),
         )?;
-        let file = self.publish(written, inserted)?.map(|file| StoredFile { order: entries[files[0]].order, ..file });
+        let (order, erasures) =
+            (entries[files[0]].order, files.iter().map(|&file| entries[file].erasures).min().unwrap_or(0));
+        let file = self.publish(written, inserted)?.map(|file| StoredFile { order, erasures, ..file });
         // Without a key there is no TTL, so the rows' own times are not worth a file.
         file.map(|file| if self.table.primary_key.is_empty() { Ok(file) } else { self.with_rules(&file, &kept_rules) })
             .transpose()
+    }
+
+    /// Copies of some of `opened`'s files, each with the same rows in the same order, made in parallel.
+    pub fn copy(
+        self,
+        opened: &Opened,
+        files: &[usize],
+        change: &(dyn Fn(&RecordBatch) -> Result<RecordBatch> + Sync),
+    ) -> Result<NewFiles> {
+        let copy = |&file: &usize| {
+            let written = Copy::new(&opened.dataset, &no_progress()).with_parts(
+                &[file],
+                opened.dataset.schema(),
+                &|batch, _| change(batch),
+                |parts| self.write(parts),
+            )?;
+            Ok(self.publish(written, 0)?.map(Ok))
+        };
+        let copies = std::thread::scope(|scope| {
+            in_order(scope, files.iter(), Pace::default(), copy).collect::<std::result::Result<_, _>>()
+        })?;
+        Ok(self.finish(copies))
     }
 
     /// The same data, with other rules for its rows.
@@ -205,6 +228,8 @@ impl Writer<'_> {
             id: written.file_id.clone(),
             rows: written.rows,
             bytes: written.bytes(),
+            files_key: self.state.keyring.newest_version(DataKey::WRAPPING_KEY)?,
+            erasures: self.state.erasures(),
             inserted,
             overrides: None,
             since: 0,

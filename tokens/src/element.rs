@@ -24,6 +24,7 @@ use crate::{Error, Result, Scheme};
 pub struct Element {
     name: String,
     scheme: Scheme,
+    key_version: u32,
     cipher: Cipher,
     pub(crate) mask_key: Key,
 }
@@ -48,7 +49,13 @@ impl Element {
             Method::Hash => Cipher::Hash(keys.key.derive("hash")),
             Method::Ranged(ranged) => Cipher::Ranged(ranged, Box::new(Permutation::new(keys))),
         };
-        Ok(Self { name: name.to_owned(), scheme, cipher, mask_key: keys.key.derive("hash mask") })
+        Ok(Self {
+            name: name.to_owned(),
+            scheme,
+            key_version: keys.number,
+            cipher,
+            mask_key: keys.key.derive("hash mask"),
+        })
     }
 
     pub fn name(&self) -> &str {
@@ -57,6 +64,10 @@ impl Element {
 
     pub fn scheme(&self) -> &Scheme {
         &self.scheme
+    }
+
+    pub fn key_version(&self) -> u32 {
+        self.key_version
     }
 
     /// The type of the tokens for values of type `source`, or why the element does not take them.
@@ -141,6 +152,32 @@ impl Element {
             }
             _ => self.scheme.value_type(),
         }
+    }
+
+    /// For each value, bytes that are the same for its other spellings. They are empty for a value that is nobody's.
+    pub fn identities(&self, values: &ArrayRef) -> Result<BinaryArray> {
+        let values = self.read_typed(values)?;
+        let bytes = match &self.cipher {
+            Cipher::Ranged(..) if plain_type(values.data_type()).is_integer() && self.scheme.name() == "integer" => {
+                return to_bytes(&values);
+            }
+            Cipher::Ranged(..) => return to_bytes(&convert(&values, &self.scheme.value_type())?),
+            _ if self.spells_uuids(values.data_type()) => spell_uuids(&cast(&values, &UUID_BYTES)?).into(),
+            _ => to_bytes(&values)?,
+        };
+        let (has_separators, ignores_case) =
+            (self.scheme.keeps_shape(), ["email", "iban", "uuid"].contains(&self.scheme.name()));
+        let is_kept = |byte: &u8| !has_separators || !(byte.is_ascii_punctuation() || byte.is_ascii_whitespace());
+        let identity = |value: &[u8]| -> Vec<u8> {
+            value
+                .trim_ascii()
+                .iter()
+                .copied()
+                .filter(is_kept)
+                .map(|byte| if ignores_case { byte.to_ascii_lowercase() } else { byte })
+                .collect()
+        };
+        Ok(bytes.iter().map(|value| value.map(identity)).collect())
     }
 
     fn spells_uuids(&self, source: &DataType) -> bool {

@@ -160,3 +160,41 @@ pub fn leaf_values(field: &Field, values: &ArrayRef, path: &[String]) -> Result<
     })?;
     found.into_inner().ok_or(Error::Conversion)
 }
+
+/// For each row, whether `test` holds for any of its values of the leaf at `path`.
+pub fn rows_where(
+    field: &Field,
+    values: &ArrayRef,
+    path: &[String],
+    test: &dyn Fn(&ArrayRef) -> Result<BooleanArray>,
+) -> Result<BooleanArray> {
+    let mark = |leaf: &Field, values: &ArrayRef| {
+        Ok((leaf.clone().with_data_type(DataType::Boolean), Arc::new(test(values)?) as ArrayRef))
+    };
+    any_in_each_row(&change_leaf(field, values, path, &mark)?.1, path)
+}
+
+fn any_in_each_row(marks: &ArrayRef, path: &[String]) -> Result<BooleanArray> {
+    let member = |parent: &StructArray, at: Option<usize>| {
+        any_in_each_row(parent.column(at.ok_or(Error::Conversion)?), &path[1..])
+    };
+    let of_lists = |items: BooleanArray, ends: Vec<usize>| {
+        ends.windows(2).map(|ends| items.slice(ends[0], ends[1] - ends[0]).has_true()).collect()
+    };
+    let found: Vec<bool> = match marks.data_type() {
+        DataType::Struct(fields) => {
+            member(marks.as_struct(), fields.find(&path[0]).map(|(at, _)| at))?.values().iter().collect()
+        }
+        DataType::Map(..) => {
+            let entries = member(marks.as_map().entries(), MAP_PARTS.iter().position(|part| *part == path[0]))?;
+            of_lists(entries, marks.as_map().offsets().iter().map(|&end| end as usize).collect())
+        }
+        other if let Some(item) = item_field(other) => {
+            let lists = cast(marks, &DataType::LargeList(Arc::clone(item)))?;
+            let lists = lists.as_list::<i64>();
+            of_lists(any_in_each_row(lists.values(), path)?, lists.offsets().iter().map(|&end| end as usize).collect())
+        }
+        _ => marks.as_boolean().values().iter().collect(),
+    };
+    Ok(found.into_iter().enumerate().map(|(row, is_found)| Some(is_found && marks.is_valid(row))).collect())
+}

@@ -18,7 +18,7 @@ mod vectors;
 pub use convert::{cast_exactly, is_text, plain_type};
 pub use element::Element;
 pub use error::{Error, Result};
-pub use leaves::{Leaf, MAP_PARTS, change_leaf, leaf_values, leaves};
+pub use leaves::{Leaf, MAP_PARTS, change_leaf, leaf_values, leaves, rows_where};
 pub use mask::{Mask, MaskInputs, shift_offsets};
 pub use plan::{ColumnPlan, Step};
 pub use scheme::{BUILT_IN_ELEMENTS, SCHEMES, Scheme};

@@ -66,6 +66,19 @@ impl ColumnPlan {
         })
     }
 
+    /// Turns tokens of `other`, a plan with the same leaves under other keys, into this one's.
+    pub fn retokenize(&self, other: &Self, batch: &RecordBatch) -> Result<RecordBatch> {
+        self.apply(batch, |step, field, tokens| {
+            let is_other = |old: &&Step| {
+                old.leaf.path == step.leaf.path && old.element.key_version() != step.element.key_version()
+            };
+            let Some(old) = other.steps.iter().find(is_other) else { return Ok((field.clone(), Arc::clone(tokens))) };
+            step.change(field, tokens, |leaf, tokens| {
+                Ok((leaf.clone(), step.element.protect(&old.element.reveal(tokens, step.leaf.field.data_type())?)?))
+            })
+        })
+    }
+
     fn apply(
         &self,
         batch: &RecordBatch,

@@ -13,7 +13,6 @@ use std::time::SystemTime;
 
 pub use local_output::sync_folder;
 pub use pending::PendingFile;
-pub use s3::is_loopback;
 
 use crate::{Error, LocalFile, Result, Source};
 

@@ -8,6 +8,7 @@ use std::sync::{Arc, LazyLock, Mutex, PoisonError};
 use std::time::Duration;
 
 use bytes::Bytes;
+use cloakroom_keys::is_loopback;
 use futures::TryStreamExt;
 use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey};
 use object_store::path::Path as Key;
@@ -154,14 +155,6 @@ fn connect(bucket: &str) -> Result<Arc<dyn ObjectStore>> {
         builder = builder.with_allow_http(true);
     }
     Ok(Arc::new(builder.build().map_err(failed)?))
-}
-
-pub fn is_loopback(url: &url::Url) -> bool {
-    match url.host() {
-        Some(url::Host::Ipv4(address)) => address.is_loopback(),
-        Some(url::Host::Ipv6(address)) => address.is_loopback(),
-        other => other == Some(url::Host::Domain("localhost")),
-    }
 }
 
 /// Requests have a runtime of their own, so that they go on while every other thread is decoding.

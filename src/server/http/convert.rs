@@ -6,7 +6,8 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, RecordBatch, RecordBatchOptions};
 use arrow::compute::concat_batches;
 use arrow::datatypes::{Field, Schema};
-use axum::http::StatusCode;
+use axum::http::{HeaderName, HeaderValue, StatusCode};
+use axum::response::Response;
 use bytes::Bytes;
 use cloakroom_tokens::{change_leaf, leaves};
 use serde::Deserialize;
@@ -19,10 +20,11 @@ use crate::error::{lock, refuse};
 use crate::identity::TokenScope;
 use crate::names::Paths;
 use crate::server::BODY_BYTES;
-use crate::sql::{ELEMENT_KEY, SHOWN_AS_KEY, token_as_text};
+use crate::sql::{ELEMENT_KEY, KEY_VERSION_KEY, SHOWN_AS_KEY, token_as_text};
 use crate::wire::{ARROW, Problem, decode_stream, encode_stream};
 use crate::{Direction, Error, Result, Session};
 
+const KEY_VERSION: HeaderName = HeaderName::from_static("cloakroom-key-version");
 const MOST_COLUMNS: usize = 1000;
 
 /// Either `element` and `values`, or `columns` and `records`.
@@ -31,6 +33,8 @@ const MOST_COLUMNS: usize = 1000;
 #[schema(example = json!({"element": "ssn", "values": ["900-12-3456", null]}))]
 struct Conversion<'a> {
     element: Option<String>,
+    /// Goes with `element`. By default tokenizing uses the current one, and detokenizing never guesses.
+    key_version: Option<u32>,
     /// Strings, numbers or nulls.
     #[serde(borrow)]
     #[schema(value_type = Option<Vec<Value>>)]
@@ -45,6 +49,8 @@ struct Conversion<'a> {
 #[derive(ToSchema)]
 #[expect(dead_code, reason = "it describes an answer that is spliced from the request's text")]
 struct Converted {
+    /// For one element.
+    key_version: Option<u32>,
     values: Option<Vec<Option<String>>>,
     #[schema(value_type = Option<Vec<Object>>)]
     records: Option<()>,
@@ -87,7 +93,10 @@ async fn convert(mut call: Call, direction: Direction) -> Answer {
     let session = call.session(TokenScope::Conversions).await?;
     if !call.is_arrow() {
         let body = call.json().await?;
-        return Ok(answer(JSON, call.work(async move { convert_json(&session, direction, &body).await }).await?));
+        return Ok(with_versions(
+            JSON,
+            call.work(async move { convert_json(&session, direction, &body).await }).await?,
+        ));
     }
     let mut options = ArrowOptions::default();
     for (name, value) in call.query::<Vec<(String, String)>>()? {
@@ -104,18 +113,44 @@ async fn convert(mut call: Call, direction: Direction) -> Answer {
         }
     }
     let body = call.arrow(BODY_BYTES).await?;
-    Ok(answer(ARROW, call.work(async move { convert_arrow(&session, direction, &options, body).await }).await?))
+    Ok(with_versions(ARROW, call.work(async move { convert_arrow(&session, direction, &options, body).await }).await?))
 }
 
-async fn convert_json(session: &Session, direction: Direction, body: &[u8]) -> Result<Vec<u8>> {
-    let conversion: Conversion = serde_json::from_slice(body)?;
+/// A body, and what `versions_of` says of it.
+type Versioned = (Vec<u8>, String);
+
+fn versions_of(converted: &[crate::Converted]) -> String {
+    let mut versions: Vec<String> = Vec::new();
+    for version in converted.iter().map(|column| format!("{}={}", column.element, column.key_version)) {
+        versions.extend((!versions.contains(&version)).then_some(version));
+    }
+    versions.join(", ")
+}
+
+fn with_versions(media_type: &'static str, (body, versions): Versioned) -> Response {
+    let mut response = answer(media_type, body);
+    response.headers_mut().extend(HeaderValue::try_from(versions).ok().map(|value| (KEY_VERSION, value)));
+    response
+}
+
+async fn convert_json(session: &Session, direction: Direction, body: &[u8]) -> Result<Versioned> {
+    let mut conversion: Conversion = serde_json::from_slice(body)?;
+    if let Some(element) = &mut conversion.element
+        && let Some(version) = conversion.key_version.take()
+    {
+        *element += &format!("@{version}");
+    }
     let (mut found, names, elements): (_, Vec<&str>, Vec<&str>) = match &conversion {
-        Conversion { element: Some(element), values: Some(values), columns: None, records: None } => {
+        Conversion { element: Some(element), values: Some(values), columns: None, records: None, .. } => {
             (Found::in_values(values)?, Vec::new(), vec![element])
         }
-        Conversion { element: None, values: None, columns: Some(columns), records: Some(records) }
-            if (1..=MOST_COLUMNS).contains(&columns.len()) =>
-        {
+        Conversion {
+            element: None,
+            values: None,
+            columns: Some(columns),
+            records: Some(records),
+            key_version: None,
+        } if (1..=MOST_COLUMNS).contains(&columns.len()) => {
             let (names, elements): (Vec<_>, _) =
                 columns.iter().map(|(name, element)| (name.as_str(), element.as_str())).unzip();
             (Found::in_records(records, &names)?, names, elements)
@@ -131,10 +166,13 @@ async fn convert_json(session: &Session, direction: Direction, body: &[u8]) -> R
         }
         (other, _) => other,
     };
-    found.answer(
-        if names.is_empty() { "values" } else { "records" },
-        &session.convert(direction, &columns, place).await?,
-    )
+    let converted = session.convert(direction, &columns, place).await?;
+    let opening = if names.is_empty() {
+        format!("{{\"key_version\":{},\"values\":", converted[0].key_version)
+    } else {
+        "{\"records\":".into()
+    };
+    Ok((found.answer(&opening, converted.iter().map(|column| &column.values))?, versions_of(&converted)))
 }
 
 async fn convert_arrow(
@@ -142,7 +180,7 @@ async fn convert_arrow(
     direction: Direction,
     options: &ArrowOptions,
     body: Bytes,
-) -> Result<Vec<u8>> {
+) -> Result<Versioned> {
     let (schema, batches) = decode_stream(body)?;
     if batches.iter().map(RecordBatch::num_rows).sum::<usize>() > MOST_VALUES {
         return Err(too_many_values());
@@ -168,13 +206,18 @@ async fn convert_arrow(
             error
         }
     };
-    for ((at, path, element), mut converted) in chosen.iter().zip(session.convert(direction, &columns, place).await?) {
+    let converted = session.convert(direction, &columns, place).await?;
+    let versions = versions_of(&converted);
+    for ((at, path, _), crate::Converted { values: mut converted, element, key_version }) in
+        chosen.iter().zip(converted)
+    {
         let shown_as = if direction == Direction::Tokenize { "token" } else { "clear" };
         if direction == Direction::Tokenize && options.tokens_as_text == Some(true) {
             converted = token_as_text(&converted)?;
         }
-        let metadata = [(ELEMENT_KEY, element.to_lowercase()), (SHOWN_AS_KEY, shown_as.into())]
-            .map(|(key, value)| (key.to_owned(), value));
+        let metadata =
+            [(ELEMENT_KEY, element), (KEY_VERSION_KEY, key_version.to_string()), (SHOWN_AS_KEY, shown_as.into())]
+                .map(|(key, value)| (key.to_owned(), value));
         let (field, array) = change_leaf(&fields[*at], &arrays[*at], path, &|leaf, _| {
             let field = Field::new(
                 leaf.name(),
@@ -187,7 +230,7 @@ async fn convert_arrow(
     }
     let (schema, rows) =
         (Arc::new(Schema::new(fields)), RecordBatchOptions::new().with_row_count(Some(batch.num_rows())));
-    encode_stream(&schema, &[RecordBatch::try_new_with_options(Arc::clone(&schema), arrays, &rows)?])
+    Ok((encode_stream(&schema, &[RecordBatch::try_new_with_options(Arc::clone(&schema), arrays, &rows)?])?, versions))
 }
 
 /// Each chosen leaf's column, its path inside that, and its element.

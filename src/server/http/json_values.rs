@@ -69,11 +69,11 @@ impl<'a> Found<'a> {
     }
 
     /// `{"name": …}`, around the text with `converted` in place of the values.
-    pub fn answer(&self, name: &str, converted: &[ArrayRef]) -> Result<Vec<u8>> {
-        let converted = converted.iter().map(token_as_text).collect::<std::result::Result<Vec<_>, _>>()?;
+    pub fn answer<'c>(&self, opening: &str, converted: impl Iterator<Item = &'c ArrayRef>) -> Result<Vec<u8>> {
+        let converted = converted.map(token_as_text).collect::<std::result::Result<Vec<_>, _>>()?;
         let mut values: Vec<_> = converted.iter().map(|column| column.as_string::<i32>().iter()).collect();
         let (mut out, mut copied) = (Vec::with_capacity(self.text.len() + 64), 0);
-        out.extend_from_slice(format!("{{\"{name}\":").as_bytes());
+        out.extend_from_slice(opening.as_bytes());
         for (value, column, _) in &self.places {
             let start = value.as_ptr().addr() - self.text.as_ptr().addr();
             out.extend_from_slice(&self.text.as_bytes()[copied..start]);

@@ -101,3 +101,28 @@ fn matches_a_row(table: &Table, filter: &str, users: &[Arc<Caller>]) -> Result<b
     // With users left untried, nothing is known.
     Ok(tried > 1 && users.len() > tried)
 }
+
+/// The grants and memberships that name what does not exist, or whose row filter is not valid.
+pub fn damaged_grants(caller: &Arc<Caller>) -> Vec<String> {
+    let state = &caller.state;
+    let is_whole = |grant: &Grant<Mask>| match &grant.key.scope {
+        _ if state.policy.principal(&grant.key.grantee).is_none() => false,
+        Scope::Table { name, path } => state.tables.get(name).is_some_and(|table| {
+            let is_valid = |filter: &String| RowFilter::compile(&[filter.clone()].into(), table, caller).is_ok();
+            let has_column = path.first().is_none_or(|column| table.layout.schema.column_with_name(column).is_some());
+            has_column && grant.key.row_filter.iter().all(is_valid)
+        }),
+        Scope::Element(name) => state.elements.contains_key(name),
+        _ => true,
+    };
+    let grants = state
+        .policy
+        .grants()
+        .filter(|grant| !is_whole(grant))
+        .map(|grant| format!("{} does not fit what it names", spell_grant(grant, true)));
+    let memberships = state.policy.principals().flat_map(|member| {
+        let missing = member.roles.iter().filter(|role| state.policy.principal(role).is_none());
+        missing.map(|role| format!("{} holds the role {role}, which does not exist", member.name))
+    });
+    grants.chain(memberships).collect()
+}

@@ -14,6 +14,7 @@ mod xacml;
 use std::sync::Arc;
 
 use arrow::datatypes::SchemaRef;
+pub use check::damaged_grants;
 use cloakroom_policies::{Effect, PrincipalKind, Privilege};
 use cloakroom_tokens::Mask;
 pub(super) use parse::{WORDS, parse, starts_statement};
@@ -30,6 +31,7 @@ pub enum Show {
     Columns(String),
     Elements,
     ApiKeys,
+    Keys,
     Access { table: String, user: Option<String> },
     Policy,
     Xacml { tables_only: bool },
@@ -54,6 +56,11 @@ pub enum Alteration {
         scheme: String,
         options: Options,
         if_absent: bool,
+        audits_values: bool,
+    },
+    AuditValues {
+        element: String,
+        is_on: bool,
     },
     CreateKey {
         name: String,
@@ -194,9 +201,10 @@ fn decide(alteration: &Alteration, caller: &Arc<Caller>, result: &mut Option<Row
         }
         Alteration::AlterUser { name, settings } => principals::alter(state, name, settings),
         Alteration::Roles { roles, members, give } => principals::assign(state, roles, members, *give),
-        Alteration::CreateElement { name, scheme, options, if_absent } => {
-            elements::create(state, name, scheme, options, *if_absent)
+        Alteration::CreateElement { name, scheme, options, if_absent, audits_values } => {
+            elements::create(state, name, scheme, options, *if_absent, *audits_values)
         }
+        Alteration::AuditValues { element, is_on } => elements::audit_values(state, element, *is_on),
         Alteration::CreateKey { name, user, until } => keys::create(state, name, user, *until, result),
         Alteration::Privileges { effect, privileges, on, grantees, terms } => {
             grants::change(caller, *effect, privileges, on, grantees, terms)

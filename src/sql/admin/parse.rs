@@ -28,7 +28,7 @@ const PRIVILEGES: [(&str, Privilege); 11] = [
 ];
 
 /// Our keywords that may not be the parser's.
-pub const WORDS: &str = "admin age api bucket disable element elements enable grants hash keys lookup masked quota redact \
+pub const WORDS: &str = "admin age api audit bucket disable element elements enable grants hash keys lookup masked quota redact \
                          reveal roles shift tokenize unlimited until users access dry protected run ttl xacml _acl _expires";
 
 /// Words that would be read as privileges, now or in a later release, so no role may have them as its name.
@@ -38,7 +38,7 @@ pub const PRIVILEGE_WORDS: [&str; 14] = [
 ];
 
 pub fn starts_statement(opening: &str) -> bool {
-    let starts = "grant,deny,revoke,show,describe,desc,alter user,explain access,apply policy,check policy,import xacml,create user,\
+    let starts = "grant,deny,revoke,show,describe,desc,alter user,alter element,explain access,apply policy,check policy,import xacml,create user,\
                   create role,create element,create api,drop user,drop role,drop element,drop api,drop table,drop view,\
                   drop materialized view,drop xacml";
     starts.split(',').any(|start| opening.strip_prefix(start).is_some_and(|rest| rest.starts_with(' ')))
@@ -62,6 +62,13 @@ pub fn parse(parser: &mut Parser) -> Parsed<Kind> {
             words.expect("xacml").and_then(|()| words.text("XML in single quotes"))?.to_string(),
         ),
         "create" => words.create()?,
+        "alter" if words.take("element") => {
+            let element = words.name()?;
+            Alteration::AuditValues {
+                element,
+                is_on: words.expect("audit values").map(|()| words.take("on") || !words.take("off"))?,
+            }
+        }
         "alter" => words
             .expect("user")
             .and_then(|()| Ok(Alteration::AlterUser { name: words.name()?, settings: words.settings()? }))?,
@@ -81,11 +88,14 @@ impl Words<'_, '_> {
             _ if self.take("policy as xacml") => Show::Xacml { tables_only: self.take("tables only") },
             _ if self.take("policy") => Show::Policy,
             _ if self.take("api keys") => Show::ApiKeys,
+            _ if self.take("keys") => Show::Keys,
             _ if self.take("users") => Show::Principals(PrincipalKind::User),
             _ if self.take("roles") => Show::Principals(PrincipalKind::Role),
             _ if self.take("columns from") => Show::Columns(self.table()?),
             _ if self.take("grants") => Show::Grants { of: self.take("for").then(|| self.name()).transpose()? },
-            _ => return self.expected("TABLES, COLUMNS FROM, ELEMENTS, USERS, ROLES, API KEYS, GRANTS or POLICY"),
+            _ => {
+                return self.expected("TABLES, COLUMNS FROM, ELEMENTS, USERS, ROLES, KEYS, API KEYS, GRANTS or POLICY");
+            }
         })
     }
 
@@ -112,6 +122,7 @@ impl Words<'_, '_> {
                     scheme,
                     options: if has_options { self.options()? } else { Options::new() },
                     if_absent,
+                    audits_values: self.take("audit values"),
                 }
             }
         })

@@ -11,6 +11,7 @@ use super::elements::columns_of;
 use super::{Show, check, explain, policy, principals, require_administrator, xacml};
 use crate::Result;
 use crate::catalog::{ApiKey, Storage};
+use crate::operations::{KeyUse, key_use};
 use crate::sql::source::shown_schema;
 use crate::sql::view::{ColumnView, LeafView, TableView};
 use crate::sql::{Caller, ELEMENT_KEY, Rows, SHOWN_AS_KEY};
@@ -60,7 +61,7 @@ pub fn show(what: &Show, caller: &Arc<Caller>) -> Result<Rows> {
             };
             let known = state.elements.values().filter(|element| is_known(&element.name));
             rows(
-                ["element", "scheme", "key_version", "columns"],
+                ["element", "scheme", "key_version", "columns", "audits_values"],
                 known.map(|element| {
                     let columns = is_administrator.then(|| list(columns_of(state, &element.name))).flatten();
                     [
@@ -68,6 +69,7 @@ pub fn show(what: &Show, caller: &Arc<Caller>) -> Result<Rows> {
                         Some(element.scheme.to_string()),
                         Some(element.key_version.to_string()),
                         columns,
+                        Some(element.audits_values.to_string()),
                     ]
                 }),
             )
@@ -86,6 +88,21 @@ pub fn show(what: &Show, caller: &Arc<Caller>) -> Result<Rows> {
                     ]
                 }),
             )
+        }
+        Show::Keys => {
+            require_administrator(caller)?;
+            let row = |(name, version, slot): (&str, u32, &cloakroom_keys::Slot)| {
+                let KeyUse { status, tables, copies } = key_use(state, name, version);
+                let status = if slot.is_destroyed() { "destroyed" } else { status };
+                [
+                    Some(name.into()),
+                    Some(version.to_string()),
+                    moment(slot.created),
+                    Some(status.into()),
+                    list(tables.into_iter().chain(copies)),
+                ]
+            };
+            rows(["key", "version", "created", "state", "needed_by"], state.keyring.slots().map(row))
         }
         Show::ApiKeys => {
             let mut keys: Vec<_> =

@@ -16,6 +16,7 @@ use super::compare::Operand;
 use super::marks::*;
 use super::plans::subquery_of;
 use crate::sql::Direction;
+use crate::sql::converter::Input;
 use crate::sql::functions::{Function, Role};
 
 /// Functions that give one of their first argument's values, or a list of them.
@@ -198,21 +199,32 @@ impl Guard<'_> {
     }
 
     fn conversion(&mut self, call: &mut ScalarFunction, makes_tokens: bool, scope: &Scope) -> Result<Marks> {
-        let [Expr::Literal(name, _), input] = &mut call.args[..] else {
+        let [Expr::Literal(literal, _), input] = &mut call.args[..] else {
             return plan_err!("{} takes an element's name in quotes, and a value", call.func.name());
         };
-        let name = name.try_as_str().flatten().unwrap_or_default();
-        // The privilege is checked before the name is, so that the names of elements do not leak.
-        self.caller.converter(if makes_tokens { Direction::Tokenize } else { Direction::Detokenize }, name)?;
+        let name = literal.try_as_str().flatten().unwrap_or_default().to_owned();
+        let direction = if makes_tokens { Direction::Tokenize } else { Direction::Detokenize };
+        let mut converter = self.caller.converter(direction, &name)?;
         self.detokenizes |= !makes_tokens;
-        let (element, checked) = (self.caller.state.element(name)?, self.expr(std::mem::take(input), scope)?);
+        let checked = self.expr(std::mem::take(input), scope)?;
+        // A column's tokens are of a known version.
+        if let Some(mark) = whole(&checked.marks).filter(|_| matches!(converter.input, Input::OfAnyVersion(_))) {
+            let versioned = format!("{name}@{}", mark.element.key_version());
+            converter = self.caller.converter(direction, &versioned).unwrap_or(converter);
+            *literal = versioned.into();
+        }
+        let element = converter.element;
         let fits = |mark: &Mark| match mark.seen {
             Seen::Clear => makes_tokens,
             Seen::Token | Seen::OpenToken => !makes_tokens && Arc::ptr_eq(&mark.element, &element),
             Seen::Masked | Seen::Blurred => false,
         };
         if !checked.marks.iter().all(fits) {
-            let takes = if makes_tokens { "clear values, never tokens or masks" } else { "only that element's tokens" };
+            let takes = if makes_tokens {
+                "clear values, never tokens or masks"
+            } else {
+                "only the tokens of that element and key version"
+            };
             return Err(refusal(format!("{}('{}', …) takes {takes}", call.func.name(), element.name())));
         }
         *input = checked.expr;

@@ -10,7 +10,7 @@ use cloakroom_tokens::Mask;
 use datafusion::sql::sqlparser::ast;
 use datafusion::sql::sqlparser::tokenizer::Token;
 
-use super::assign::{Destination, destinations};
+use super::assign::{Destination, RowCheck, destinations};
 use super::create::{design, design_columns, require_ordinary_name, set_key};
 use super::{Alter, Job, NewColumn, Staged, rows_in_words};
 use crate::catalog::{Change, Record, RecordId, State, Storage, Table};
@@ -205,6 +205,7 @@ fn protect(job: &Job, table: &Arc<Table>, at: usize, element: &str) -> Result<St
     new.key_columns(&new.primary_key)?;
     let (plan, stored) =
         (rules.draft.plan(&rules.layout)?, Arc::clone(rules.draft.plan(&new.layout)?.protected_schema()));
+    let check = RowCheck::unfiltered(&rules.draft, &plan)?;
     let protect = |batch: &RecordBatch| {
         let clear = cloakroom_formats::conform(&batch.project(&[at])?, &rules.layout.schema)?;
         let mut columns = batch.columns().to_vec();
@@ -217,7 +218,8 @@ fn protect(job: &Job, table: &Arc<Table>, at: usize, element: &str) -> Result<St
             }
         };
         columns[at] = Arc::clone(crate::files::protect_once(&plan, &clear).map_err(unfit)?.column(0));
-        Ok(RecordBatch::try_new(Arc::clone(&stored), columns)?)
+        let batch = RecordBatch::try_new(Arc::clone(&stored), columns)?;
+        check.check(&batch).map(|()| batch)
     };
     let change = rewrite_all(job, &rules.draft, table, &new, &protect)?;
     Ok(redefine(change, new, format!("protected the column {name}"), move |state| {

@@ -11,7 +11,7 @@ use cloakroom_policies::{ColumnAccess, Privilege, Rows, View};
 use cloakroom_tokens::{ColumnPlan, Mask, Step, cast_exactly, leaf_values, leaves};
 
 use super::Job;
-use crate::catalog::{Protection, Table};
+use crate::catalog::{Protection, State, Table};
 use crate::error::refuse;
 use crate::files::protect_once;
 use crate::names::Paths;
@@ -21,6 +21,7 @@ use crate::sql::literals::FLOAT_DIGITS;
 use crate::sql::row_filter::RowFilter;
 use crate::sql::row_rules::SystemColumn;
 use crate::sql::{Caller, Direction};
+use crate::subjects::Erased;
 use crate::{Error, Result};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -43,8 +44,12 @@ pub struct Value<'a> {
     pub origins: Origins,
 }
 
-/// Rows that a writer adds or changes must be rows that they can then see.
-pub struct RowCheck(Option<RowFilter>, ColumnPlan);
+/// Rows that a writer adds or changes must be rows that they can then see, and no erased person's.
+pub struct RowCheck {
+    filter: Option<RowFilter>,
+    plan: ColumnPlan,
+    erased: Erased,
+}
 
 impl Destination {
     pub fn clear_type(self, table: &Table) -> DataType {
@@ -247,17 +252,32 @@ pub fn deciding_columns(caller: &Arc<Caller>, table: &Table) -> Result<BTreeSet<
 impl RowCheck {
     pub fn new(caller: &Arc<Caller>, table: &Table) -> Result<Self> {
         let rows = caller.access.table(&table.facts()).map_or(Rows::All, |access| access.rows);
-        Ok(Self(RowFilter::of(&rows, table, caller)?, caller.state.plan(&table.layout)?))
+        Ok(Self {
+            filter: RowFilter::of(&rows, table, caller)?,
+            ..Self::unfiltered(&caller.state, &caller.state.plan(&table.layout)?)?
+        })
     }
 
     /// For a table that is being made, or made anew.
-    pub fn none(plan: &ColumnPlan) -> Self {
-        Self(None, plan.clone())
+    pub fn unfiltered(state: &State, plan: &ColumnPlan) -> Result<Self> {
+        Ok(Self { filter: None, plan: plan.clone(), erased: Erased::new(state, plan)? })
     }
 
     /// `stored` has every column.
     pub fn check(&self, stored: &RecordBatch) -> Result<()> {
-        let Self(Some(filter), plan) = self else { return Ok(()) };
+        match self.erased.rows(stored)? {
+            Some(_) => refuse!("a row has the value of someone who was erased, and cannot be stored"),
+            None => self.check_filter(stored),
+        }
+    }
+
+    /// For a load, which goes on without the rows of erased people.
+    pub fn admit(&self, stored: RecordBatch) -> Result<RecordBatch> {
+        self.check_filter(&stored).and_then(|()| self.erased.leave_out(stored))
+    }
+
+    fn check_filter(&self, stored: &RecordBatch) -> Result<()> {
+        let Self { filter: Some(filter), plan, .. } = self else { return Ok(()) };
         match filter.passes(&plan.reveal(&stored.project(&filter.columns)?)?)?.false_count() {
             0 => Ok(()),
             _ => Err(Error::Denied("a row would be outside the writer's own row filter".into())),

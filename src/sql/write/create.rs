@@ -258,7 +258,7 @@ fn compute(job: &Job, table: Table, resolved: Resolved) -> Result<(Table, NewFil
         Vec::from_iter((0..fields.len()).map(Destination::Column)),
     );
     let prepared = Prepared::new(job, &table, &writer, (resolved, planned), &destinations, Privilege::Insert)?;
-    let files = insert(job, &writer, prepared, &RowCheck::none(&writer.plan))?;
+    let files = insert(job, &writer, prepared, &RowCheck::unfiltered(&job.caller.state, &writer.plan)?)?;
     let files = writer.finish(files);
     Ok((table, files))
 }

@@ -113,7 +113,7 @@ impl SealedLoad {
                 &dataset,
                 &no_progress(),
                 &caller.services().runner,
-                &|stored| check.check(stored),
+                &|stored| check.admit(stored),
             )
         })?;
         written.keep();
