@@ -1,6 +1,7 @@
 """What the tests of keys, backups and erasure ask of a home."""
 
 import contextlib
+import random
 import sqlite3
 import tempfile
 import threading
@@ -9,6 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psycopg
+import pyarrow as pa
+import pyarrow.parquet as pq
 from conftest import Cloakroom
 
 CSV = "id,ssn,name\n1,900-11-1111,Ana Bel\n2,900-22-2222,Li\n"
@@ -21,6 +24,19 @@ def add_people(cr):
     cr("protect", cr.write("people.csv", CSV), "--table", "people", *RULES)
     cr("sql", "CREATE USER clear; GRANT SELECT ON people TO clear; GRANT REVEAL ON people TO clear")
     return cr
+
+
+def add_filler(cr, table, megabytes):
+    """A rotation stages files only while it has over 4 MiB left to do. The rows' `ssn`s count from 800000001."""
+    chance, ids = random.Random(1), range(-1, -1 - 100 * megabytes, -1)
+    rows = {
+        "id": ids,
+        "ssn": [str(800_000_000 - n) for n in ids],
+        "filler": [chance.randbytes(5000).hex() for _ in ids],
+    }
+    pq.write_table(pa.table(rows), cr.folder / "filler.parquet")
+    cr("protect", "filler.parquet", "--table", table, "--append")
+    (cr.folder / "filler.parquet").unlink()
 
 
 def people(cr):

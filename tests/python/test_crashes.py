@@ -22,7 +22,7 @@ from urllib.parse import urlsplit
 
 import pytest
 from conftest import Cloakroom, need_program
-from homes import RULES, elsewhere, in_postgres
+from homes import RULES, add_filler, elsewhere, in_postgres
 
 pytest_plugins = ["servers"]
 
@@ -33,6 +33,7 @@ WORK = {
     "delete": ["sql", "DELETE FROM people WHERE id % 3 = 0"],
     "compaction": ["sql", "VACUUM"],
     "element": ["keys", "rotate", "--element=ssn"],
+    "staged element": ["keys", "rotate", "--element=ssn"],
     "files": ["keys", "rotate", "--files"],
     "root": ["keys", "rotate", "--root"],
     "erase": ["erase", "ssn"],
@@ -41,7 +42,8 @@ WORK = {
 TRIALS = math.ceil(int(os.environ.get("CLOAKROOM_KILLS", len(WORK))) / len(WORK))
 ERASED = b"900000005\n900002500\n"
 SETUP = """
-    ALTER TABLE people ADD PRIMARY KEY (id); CREATE TABLE visits AS SELECT id, ssn FROM people WHERE id % 5 = 0;
+    ALTER TABLE people ADD PRIMARY KEY (id);
+    CREATE TABLE visits AS SELECT id, ssn, 'x' AS filler FROM people WHERE id % 5 = 0;
     CREATE ROLE legal; UPDATE people SET _acl = ['legal'] WHERE id % 100 = 7;
     CREATE USER clear; GRANT SELECT ON people TO clear; GRANT SELECT ON visits TO clear;
     GRANT REVEAL ON people TO clear; GRANT REVEAL ON visits TO clear
@@ -54,7 +56,8 @@ ROWS = """
 
 def rows(cr):
     """Of `people`, `visits` and their join, each as a hash."""
-    return tuple(map(hash, cr("sql", "--as=clear", "--output=csv", ROWS).stdout.split(b"next\nnext\n")))
+    people, visits, joined = cr("sql", "--as=clear", "--output=csv", ROWS).stdout.split(b"next\nnext\n")
+    return hash(people), hash(visits), hash(joined)
 
 
 def copy(cr, folder):
@@ -93,16 +96,17 @@ def work(tmp_path_factory):
         if start < 3000:
             before("protect", "night.csv", "--table=people", *(["--append"] if start else RULES))
     before("sql", SETUP)
-    before("backup", "start")
-    old = rows(before)
-    assert len(old) == 3
 
     @cache
     def undisturbed(name):
-        after, start = copy(before, tmp_path_factory.mktemp(name) / "after"), time.monotonic()
+        own = copy(before, tmp_path_factory.mktemp("work") / "before")
+        if name == "staged element":
+            add_filler(own, "visits", 5)
+        own("backup", "start")
+        after, start = copy(own, own.folder.with_name("after")), time.monotonic()
         after(*WORK[name], stdin=ERASED)
         seconds = time.monotonic() - start
-        return Work(WORK[name], before, old, rows(after), seconds)
+        return Work(WORK[name], own, rows(own), rows(after), seconds)
 
     return undisturbed
 
@@ -149,7 +153,7 @@ def test_a_killed_restore_can_be_run_again(work, tmp_path, trial):
 # The home and the key go onto a file system that only this script sees, and come back as the command left them.
 ON_SMALL_DISK = """
     set -e; free=$1; shift
-    mount -t tmpfs -o size=16m small ../disk; cp -a . ../disk; cd ../disk
+    mount -t tmpfs -o size=32m small ../disk; cp -a . ../disk; cd ../disk
     head -c $(($(df -B1 --output=avail . | tail -1) - free)) /dev/zero >filler
     CLOAKROOM_HOME=home CLOAKROOM_ROOT_KEY=key/root.key "$@" || status=$?
     rm filler; cp -a . ../after; exit "${status:-0}"

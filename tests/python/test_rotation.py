@@ -7,7 +7,7 @@ import pyarrow as pa
 import pytest
 from clients import ARROW, bearer, eventually, ok, post, post_arrow, problem
 from conftest import Cloakroom
-from homes import CSV, ROWS, RULES, add_people, converted, key_states, meanwhile, people, said
+from homes import CSV, ROWS, RULES, add_filler, add_people, converted, key_states, meanwhile, people, said
 from teams import NORTH, PEOPLE, TOKENIZE, WRITE, Warehouse, in_order
 
 SSN = PEOPLE[0][1]
@@ -211,8 +211,8 @@ def test_two_rotations_at_once_leave_one_state(db):
 
 def test_a_killed_rotation_goes_on_where_it_stopped_and_takes_in_later_writes(db):
     for number in range(8):
-        db(f"CREATE TABLE t{number} (ssn TEXT PROTECTED WITH ssn); GRANT SELECT ON t{number} TO clear")
-        db(f"INSERT INTO t{number} SELECT CAST(800000000 + value AS TEXT) FROM range(20000)")
+        db(f"CREATE TABLE t{number} (id BIGINT, ssn TEXT PROTECTED WITH ssn, filler TEXT)")
+        add_filler(db.cr, f"t{number}", 3)
     old, tokens = db.files("[!.]*.parquet"), db("SELECT ssn FROM people")
     rotation = db.cr.start("keys", "rotate", "--element=ssn")
     while len(db.files("[!.]*.parquet") - old) < 6:
@@ -231,10 +231,11 @@ def test_a_killed_rotation_goes_on_where_it_stopped_and_takes_in_later_writes(db
     rotate(db.cr)
     assert key_states(db.cr, "element/ssn") == {1: "old", 2: "current"}
     assert db.clear("SELECT id, ssn FROM people") == [(1, SSN), PEOPLE[2][:2], (4, None), (5, "800000005")]
-    assert [db(f"SELECT id FROM people JOIN t{number} USING (ssn)") for number in range(1, 8)] == [[(5,)]] * 7
-    db("VACUUM")
-    assert begun & db.files()
+    assert [db(f"SELECT p.id FROM people p JOIN t{number} USING (ssn)") for number in range(1, 8)] == [[(5,)]] * 7
     assert "not ended" not in said(db.cr("verify"))
+    for path in begun:
+        path.unlink(missing_ok=True)
+    assert any(path.name in said(db.cr.attempt("verify")) for path in begun), "no file of the first run was kept"
 
 
 # Tokens outside
