@@ -26,7 +26,7 @@ def measure(cloakroom: Cloakroom, source: Path, columns: str, runs: int) -> None
         cloakroom("sql", "GRANT SELECT ON people TO clear; GRANT REVEAL ON people TO clear")
         return cloakroom("sql", "--as=clear", CHECKSUM)
 
-    cloakroom("sql", "CREATE USER clear")
+    cloakroom("sql", "CREATE USER IF NOT EXISTS clear")
     loads, rotations = list[float](), {option: list[float]() for option in ROTATIONS[columns]}
     for _ in range(runs):
         loads.append(harness.seconds(load))
