@@ -29,6 +29,25 @@ pub fn check_tokens(tokens: &[TokenWithSpan]) -> Result<()> {
     {
         return Err(too_many());
     }
+    if tokens.iter().any(|token| {
+        matches!(
+            token,
+            Token::SingleQuotedByteStringLiteral(_)
+                | Token::SingleQuotedRawStringLiteral(_)
+                | Token::DoubleQuotedByteStringLiteral(_)
+                | Token::DoubleQuotedRawStringLiteral(_)
+                | Token::TripleSingleQuotedByteStringLiteral(_)
+                | Token::TripleSingleQuotedRawStringLiteral(_)
+                | Token::TripleDoubleQuotedByteStringLiteral(_)
+                | Token::TripleDoubleQuotedRawStringLiteral(_)
+                | Token::TripleSingleQuotedString(_)
+                | Token::TripleDoubleQuotedString(_)
+                | Token::QuoteDelimitedStringLiteral(_)
+                | Token::NationalQuoteDelimitedStringLiteral(_)
+        )
+    }) {
+        return Err(Error::Sql("byte, raw and triple-quoted strings are not supported".into()));
+    }
     let (mut open, mut angled, mut run) = (0_usize, 0, 0);
     for pair in tokens.windows(2) {
         match pair[0] {

@@ -177,7 +177,13 @@ pub(super) fn spell(tokens: &[TokenWithSpan]) -> String {
         // A parameter's tokens have no space around them.
         let is_solid = matches!(
             token,
-            Token::Word(_) | Token::Number(..) | Token::SingleQuotedString(_) | Token::HexStringLiteral(_)
+            Token::Word(_)
+                | Token::Number(..)
+                | Token::SingleQuotedString(_)
+                | Token::HexStringLiteral(_)
+                | Token::EscapedStringLiteral(_)
+                | Token::NationalStringLiteral(_)
+                | Token::UnicodeStringLiteral(_)
         );
         text.extend((is_solid && !was_spaced).then_some(' '));
         was_spaced = !is_solid;
@@ -188,6 +194,7 @@ pub(super) fn spell(tokens: &[TokenWithSpan]) -> String {
             | Token::UnicodeStringLiteral(inner) => {
                 write!(text, "{}", quoted_text(inner))
             }
+            Token::HexStringLiteral(inner) => write!(text, "X{}", quoted_text(inner)),
             Token::Word(word) if word.quote_style.is_some() => write!(text, "\"{}\"", word.value.replace('"', "\"\"")),
             other => write!(text, "{other}"),
         };

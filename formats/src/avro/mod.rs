@@ -1,5 +1,7 @@
 //! Avro container files. A split is a run of blocks.
 
+mod blocks;
+
 use std::collections::HashSet;
 use std::io::{Cursor, Read};
 use std::sync::Arc;
@@ -43,11 +45,13 @@ impl InputFormat for Avro {
                 scrub(&cause.to_string())
             ))
         })?;
-        let descriptor =
-            reader.avro_header().get(DESCRIPTOR_KEY).map(|text| String::from_utf8_lossy(text).into_owned());
+        let text = |key: &str| reader.avro_header().get(key).map(|text| String::from_utf8_lossy(text).into_owned());
+        let (descriptor, codec) = (text(DESCRIPTOR_KEY), text("avro.codec").unwrap_or_else(|| "null".into()));
+        let header =
+            self::header(&text(SCHEMA_METADATA_KEY).unwrap_or_default(), Codec::None, None, &[0; SYNC as usize]).into();
         let (schema, splits) =
             (reader.schema(), splits(&*source, info.header_len(), info.sync(), options.split_bytes)?);
-        Ok(Arc::new(AvroFile { source, header, schema, splits, descriptor }))
+        Ok(Arc::new(AvroFile { source, header, codec, schema, splits, descriptor }))
     }
 }
 
@@ -78,7 +82,9 @@ fn splits(source: &dyn Source, first_block: u64, sync: [u8; 16], split_bytes: u6
 
 struct AvroFile {
     source: Arc<dyn Source>,
+    /// For uncompressed blocks of the same schema.
     header: Bytes,
+    codec: String,
     schema: SchemaRef,
     splits: Vec<Split>,
     descriptor: Option<String>,
@@ -94,14 +100,26 @@ impl InputFile for AvroFile {
     }
 
     fn read(&self, split: &Split, selection: &Selection) -> Result<Batches> {
-        let blocks = SourceReader::new(&self.source, split.bytes.clone(), 4 << 20);
-        let mut builder = ReaderBuilder::new()
-            .with_batch_size(batch_rows(split.rows.unwrap_or(1), split.bytes.end - split.bytes.start));
-        if selection.columns.len() < self.schema.fields().len() {
-            builder = builder.with_projection(selection.columns.clone());
-        }
-        let reader = builder.build(Cursor::new(self.header.clone()).chain(blocks)).map_err(Error::unreadable)?;
-        Ok(Box::new(reader.map(|batch| batch.map_err(Error::unreadable))))
+        let (mut blocks, header, codec) =
+            (self.source.read(split.bytes.clone())?, self.header.clone(), self.codec.clone());
+        let wanted_rows = batch_rows(split.rows.unwrap_or(1), split.bytes.end - split.bytes.start);
+        let projection = (selection.columns.len() < self.schema.fields().len()).then(|| selection.columns.clone());
+        let next_reader = move || {
+            let joined = (!blocks.is_empty()).then(|| blocks::join(&mut blocks, &codec, wanted_rows))?;
+            Some(joined.and_then(|blocks::Joined { block, batch_rows }| {
+                let builder = projection.clone().into_iter().fold(ReaderBuilder::new(), ReaderBuilder::with_projection);
+                builder
+                    .with_batch_size(batch_rows)
+                    .build(Cursor::new(header.clone()).chain(Cursor::new(block)))
+                    .map_err(Error::unreadable)
+            }))
+        };
+        Ok(Box::new(std::iter::from_fn(next_reader).flat_map(|reader| -> Batches {
+            match reader {
+                Ok(reader) => Box::new(reader.map(|batch| batch.map_err(Error::unreadable))),
+                Err(error) => Box::new(std::iter::once(Err(error))),
+            }
+        })))
     }
 
     fn descriptor(&self) -> Option<&str> {
