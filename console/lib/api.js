@@ -1,0 +1,83 @@
+// Calls to the gateway. The session is a cookie that scripts cannot read.
+
+/** Another site cannot send this header, and without it the gateway ignores the cookie. */
+const GUARD = ["Cloakroom-Console", "1"];
+const UNREACHABLE = "The gateway cannot be reached. Check that it is running, and try again.";
+const BROKEN = "The answer broke off before its end, so none of it was kept.";
+
+let onSessionEnd = () => {};
+
+export class Problem extends Error {
+  /** `status` is 0 if there was no whole answer. */
+  constructor(status, detail) {
+    super(detail);
+    this.status = status;
+  }
+}
+
+export function whenSessionEnds(listener) {
+  onSessionEnd = listener;
+}
+
+export function post(path, body, signal) {
+  return call(path, body, signal, async (response) => JSON.parse((await response.text()) || "{}"));
+}
+
+/** Gives `{ columns, rows, is_cut, message }`. */
+export function run(sql, params = [], signal = undefined) {
+  return post("/console/query", { sql, params }, signal);
+}
+
+/** Runs statements in turn, up to the first error, and gives the last one's message. */
+export async function runAll(statements) {
+  let message = null;
+  for (const statement of statements) ({ message } = await run(statement));
+  return message;
+}
+
+/** All of a statement's rows, as objects. For the catalog's lists, which `run` would cut short. */
+export async function list(sql, params = []) {
+  return (await post("/v1/sql", { sql, params })).rows;
+}
+
+/** The whole result as a Blob. A stream that breaks is an error. */
+export function csv(sql, signal) {
+  return call("/console/csv", { sql }, signal, (response) => response.blob());
+}
+
+/** Streams a file to the gateway. `fetch` cannot report progress. */
+export function upload(file, onProgress, signal) {
+  return new Promise((resolve, reject) => {
+    const request = new XMLHttpRequest();
+    request.open("POST", `/console/uploads?name=${encodeURIComponent(file.name)}`);
+    request.setRequestHeader(...GUARD);
+    request.setRequestHeader("Content-Type", "application/octet-stream");
+    request.responseType = "json";
+    request.upload.onprogress = (event) => onProgress(event.loaded);
+    request.onload = () =>
+      request.status < 300 ? resolve(request.response) : reject(problem(request.status, request.response));
+    request.onerror = () => reject(new Problem(0, "The upload broke off before its end. Try again."));
+    request.onabort = () => reject(signal.reason);
+    signal.addEventListener("abort", () => request.abort());
+    request.send(file);
+  });
+}
+
+export function isCancelled(error) {
+  return error.name === "AbortError";
+}
+
+async function call(path, body, signal, read) {
+  const lost = (detail) => (error) => Promise.reject(signal?.aborted ? error : new Problem(0, detail));
+  const headers = [GUARD, ["Content-Type", "application/json"]];
+  const response = await fetch(path, { method: "POST", headers, body: JSON.stringify(body), signal }).catch(
+    lost(UNREACHABLE),
+  );
+  if (!response.ok) throw problem(response.status, await response.json().catch(() => null));
+  return read(response).catch(lost(BROKEN));
+}
+
+function problem(status, body) {
+  if (status === 401) onSessionEnd();
+  return new Problem(status, body?.detail ?? `The gateway answered with the status ${status}.`);
+}
