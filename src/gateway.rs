@@ -8,7 +8,9 @@ use tokio_util::task::AbortOnDropHandle;
 use crate::audit::Log;
 use crate::catalog::{Creation, Home, Verified};
 use crate::identity::{Credential, Identity, Logins, Quotas};
-use crate::sql::{Limits, Runner, Services};
+use crate::jobs::{Jobs, Limits, Runner};
+use crate::sql::Services;
+use crate::sync::Syncer;
 use crate::tables::Tables;
 use crate::{Result, Session};
 
@@ -37,7 +39,7 @@ impl Gateway {
         let (logins, quotas) =
             (Logins::new(Arc::clone(&catalog), Arc::clone(&log))?, Quotas::new(Arc::clone(&catalog)));
         let services =
-            Arc::new(Services { tables: Tables::new(catalog, home, formats)?, runner: Runner::new(limits)?, quotas });
+            Arc::new(Services { tables: Tables::new(catalog, home, formats)?, jobs: Jobs::new(limits)?, quotas });
         let _tender = AbortOnDropHandle::new(tokio::spawn(tend(Arc::clone(&services))));
         Ok(Self(Arc::new(Shared { services, log, logins, running: Mutex::default(), is_new, _tender })))
     }
@@ -80,8 +82,12 @@ impl Gateway {
         Session::new(self.clone(), identity, client)
     }
 
+    pub(crate) fn syncer(&self) -> Syncer {
+        Syncer { catalog: Arc::clone(&self.0.services.tables.catalog), log: Arc::clone(&self.0.log) }
+    }
+
     pub(crate) fn runner(&self) -> &Runner {
-        &self.0.services.runner
+        &self.0.services.jobs.runner
     }
 }
 

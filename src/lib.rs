@@ -12,6 +12,7 @@ mod error;
 mod files;
 mod gateway;
 mod identity;
+mod jobs;
 mod names;
 mod operations;
 mod protect;
@@ -19,6 +20,7 @@ mod server;
 mod session;
 mod sql;
 mod subjects;
+mod sync;
 mod tables;
 mod wire;
 

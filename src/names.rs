@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use arrow::datatypes::Schema;
+use cloakroom_policies::PrincipalKind;
 use cloakroom_tokens::{Scheme, leaves};
 
 use crate::error::refuse;
@@ -99,5 +100,40 @@ pub fn new_element_name(name: &str) -> Result<String> {
 }
 
 pub fn is_reserved(element: &str) -> bool {
-    Scheme::exists(element) || [CLEAR, DROP].contains(&element) || element.contains(':')
+    Scheme::exists(element) || [CLEAR, DROP].contains(&element) || element.contains([':', '@'])
+}
+
+/// Words that GRANT reads as privileges, so no role may have them as its name.
+pub const PRIVILEGE_WORDS: [&str; 18] = [
+    "select",
+    "reveal",
+    "tokenize",
+    "lookup",
+    "admin",
+    "insert",
+    "update",
+    "delete",
+    "create",
+    "alter",
+    "drop",
+    "all",
+    "role",
+    "deny",
+    "use",
+    "check",
+    "submit",
+    "administer",
+];
+
+pub const OPERATOR: &str = "operator";
+
+pub fn new_principal_name(kind: PrincipalKind, name: &str) -> Result<String> {
+    let name = new_name("a user or a role", name)?;
+    if name == OPERATOR || (kind == PrincipalKind::Role && PRIVILEGE_WORDS.contains(&name.as_str())) {
+        refuse!(
+            "{name} is a reserved word, and cannot name a {}",
+            if kind == PrincipalKind::Role { "role" } else { "user" }
+        );
+    }
+    Ok(name)
 }

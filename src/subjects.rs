@@ -2,7 +2,6 @@
 //!
 //! All of it goes by the clear value and a key of its own, so no rotation changes it.
 
-use std::collections::HashSet;
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, BooleanArray, RecordBatch};
@@ -21,7 +20,7 @@ pub struct Fingerprints {
 }
 
 /// Finds the rows of erased people among a table's.
-pub struct Erased(Vec<(Step, Fingerprints, Arc<HashSet<Fingerprint>>)>);
+pub struct Erased(Vec<(Step, Fingerprints, imbl::HashSet<Fingerprint>)>);
 
 /// Notes the values of audited elements that are about to be shown.
 #[derive(Clone)]
@@ -76,7 +75,7 @@ impl Erased {
             let erased = state.erased.get(step.element.name()).filter(|erased| !erased.is_empty())?;
             Some(
                 Fingerprints::new(state, &step.element)
-                    .map(|fingerprints| (step.clone(), fingerprints, Arc::clone(erased))),
+                    .map(|fingerprints| (step.clone(), fingerprints, erased.clone())),
             )
         };
         plan.steps().iter().filter_map(of_step).collect::<Result<_>>().map(Self)

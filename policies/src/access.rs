@@ -84,7 +84,11 @@ impl<M: Clone + Ord> Access<M> {
     pub(crate) fn of_user(policy: &Policy<M>, user: &Principal, now: i64) -> Self {
         let circle = |name: &String| policy.held_by(name).into_iter().map(str::to_owned).collect::<BTreeSet<_>>();
         let names = circle(&user.name);
-        let grants: Vec<Grant<M>> = names.iter().flat_map(|name| policy.grants_to(name)).cloned().collect();
+        let mut grants: Vec<Grant<M>> = names.iter().flat_map(|name| policy.grants_to(name)).cloned().collect();
+        let makes_administrator =
+            |grant: &Grant<M>| (grant.key.effect, grant.key.privilege) == (Effect::Grant, Privilege::Admin);
+        let in_trust = std::cell::LazyCell::new(|| policy.held_in_trust(&user.name));
+        grants.retain(|grant| !makes_administrator(grant) || in_trust.contains(grant.key.grantee.as_str()));
         let revealers: BTreeSet<&String> = grants
             .iter()
             .filter(|grant| grant.key.privilege == Privilege::Reveal)
@@ -201,6 +205,11 @@ impl<M: Clone + Ord> Access<M> {
 
     pub fn administers(&self, element: &str) -> bool {
         self.allows(Privilege::Admin, |scope| *scope == Scope::Everything || is_element(scope, element))
+    }
+
+    /// For the privileges on a resource or a queue. One that is `implied` needs no grant, but can still be denied.
+    pub fn holds(&self, privilege: Privilege, on: &Scope, implied: bool) -> bool {
+        self.allows(privilege, |scope| scope == on) || (implied && !self.denies(privilege, |scope| scope == on))
     }
 
     /// The grants that are in force.

@@ -42,6 +42,10 @@ pub enum Privilege {
     Create,
     Alter,
     Drop,
+    Use,
+    Check,
+    Submit,
+    Administer,
 }
 
 impl Privilege {
@@ -56,6 +60,8 @@ impl Privilege {
 pub enum Scope {
     Everything,
     Element(String),
+    Resource(String),
+    Queue(String),
     /// Everything in the table at or below `path`. An empty path is the whole table.
     Table {
         name: String,

@@ -12,4 +12,4 @@ pub use access::{
     Access, ColumnAccess, MayReveal, MayTokenize, Protected, Rows, TableAccess, TableFacts, View, covers,
 };
 pub use grant::{Effect, Grant, GrantKey, Privilege, Scope};
-pub use policy::{Password, Policy, Principal, PrincipalKind};
+pub use policy::{Origin, Password, Policy, Principal, PrincipalKind, Trust};

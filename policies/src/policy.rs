@@ -1,26 +1,29 @@
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
 use crate::xacml::Document;
-use crate::{Access, Grant, Privilege};
+use crate::{Access, Effect, Grant, Privilege, Scope};
 
-/// Users, roles, and what is granted to them.
+/// Users, roles, and what is granted to them. A clone shares all that it does not change, so a change costs the same in
+/// a graph of any size.
 #[derive(Clone)]
 pub struct Policy<M> {
-    principals: BTreeMap<String, Principal>,
+    principals: imbl::HashMap<String, Arc<Principal>>,
     /// By grantee, so that a decision looks only at the grants that concern its user.
-    grants: BTreeMap<String, BTreeSet<Grant<M>>>,
+    grants: imbl::HashMap<String, Arc<BTreeSet<Grant<M>>>>,
     /// By id.
     pub xacml: BTreeMap<String, Arc<Document>>,
+    /// By name.
+    pub sources: BTreeMap<String, Trust>,
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Principal {
     pub name: String,
     pub kind: PrincipalKind,
-    /// The roles that it holds directly.
+    /// The roles that it holds directly, by a GRANT.
     pub roles: BTreeSet<String>,
     /// What `user_attr` returns.
     pub attributes: BTreeMap<String, String>,
@@ -28,6 +31,26 @@ pub struct Principal {
     pub disabled: bool,
     /// Values for each element and day, where that is not the default.
     pub quotas: BTreeMap<Privilege, u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub origin: Option<Origin>,
+}
+
+/// The part of a user or a role that a directory owns.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct Origin {
+    pub source: String,
+    /// What the source knows it by.
+    pub id: String,
+    pub is_active: bool,
+    pub roles: BTreeSet<String>,
+}
+
+/// How far a source is believed.
+#[derive(Clone, Copy)]
+pub struct Trust {
+    /// In seconds since 1970. After that it is too stale.
+    pub until: i64,
+    pub may_administer: bool,
 }
 
 /// Neither form lets its holder log in.
@@ -42,7 +65,7 @@ pub struct Password {
     pub server_key: Vec<u8>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum PrincipalKind {
     User,
@@ -52,73 +75,94 @@ pub enum PrincipalKind {
 impl Principal {
     pub fn new(name: &str, kind: PrincipalKind) -> Self {
         let (roles, attributes, quotas) = Default::default();
-        Self { name: name.to_owned(), kind, roles, attributes, password: None, disabled: false, quotas }
+        Self { name: name.to_owned(), kind, roles, attributes, password: None, disabled: false, quotas, origin: None }
+    }
+
+    /// With those from its source.
+    pub fn all_roles(&self) -> impl Iterator<Item = &String> {
+        self.roles.iter().chain(self.origin.iter().flat_map(|origin| &origin.roles))
     }
 }
 
 impl<M> Default for Policy<M> {
     fn default() -> Self {
-        Self { principals: BTreeMap::new(), grants: BTreeMap::new(), xacml: BTreeMap::new() }
+        Self {
+            principals: imbl::HashMap::new(),
+            grants: imbl::HashMap::new(),
+            xacml: BTreeMap::new(),
+            sources: BTreeMap::new(),
+        }
     }
 }
 
 impl<M: Clone + Ord> Policy<M> {
-    /// What `user` may do at the time `now`, in seconds since 1970. `None` if there is no such user, or they are disabled.
+    /// What `user` may do at the time `now`, in seconds since 1970. `None` if there is no such user, or they are shut out.
     pub fn access(&self, user: &str, now: i64) -> Option<Access<M>> {
-        let user =
-            self.principal(user).filter(|principal| principal.kind == PrincipalKind::User && !principal.disabled)?;
-        Some(Access::of_user(self, user, now))
+        Some(Access::of_user(self, self.active_user(user, now)?, now))
+    }
+
+    pub fn active_user(&self, name: &str, now: i64) -> Option<&Principal> {
+        let is_vouched_for = |origin: &Origin| {
+            origin.is_active && self.sources.get(&origin.source).is_some_and(|trust| now <= trust.until)
+        };
+        self.principal(name)
+            .filter(|user| user.kind == PrincipalKind::User && !user.disabled && user.origin.iter().all(is_vouched_for))
+    }
+
+    /// One decision on a resource, with none of the work that `access` does for tables.
+    pub fn may_use(&self, user: &str, resource: &str, now: i64) -> bool {
+        let applies = |Grant { key, until, .. }: &&Grant<M>| {
+            key.privilege == Privilege::Use
+                && matches!(&key.scope, Scope::Resource(name) if name == resource)
+                && until.is_none_or(|until| now < until)
+        };
+        let held = self.active_user(user, now).into_iter().flat_map(|_| self.walk(user, &|_| true).into_keys());
+        held.flat_map(|name| self.grants_to(name)).filter(applies).map(|grant| grant.key.effect).max()
+            == Some(Effect::Grant)
     }
 
     /// `name` and every role that it holds, at any depth. Cycles do no harm.
     pub fn held_by<'a>(&'a self, name: &'a str) -> BTreeSet<&'a str> {
-        let (mut held, mut unvisited) = (BTreeSet::new(), vec![name]);
-        while let Some(name) = unvisited.pop() {
-            if held.insert(name) {
-                unvisited.extend(
-                    self.principal(name).into_iter().flat_map(|principal| &principal.roles).map(String::as_str),
-                );
-            }
-        }
-        held
+        self.walk(name, &|_| true).into_keys().collect()
     }
 
-    /// The shortest chain of memberships from `name` to `role`, with both ends.
-    pub fn chain<'a>(&'a self, name: &'a str, role: &str) -> Option<Vec<&'a str>> {
-        let (mut chains, mut seen) = (VecDeque::from([vec![name]]), BTreeSet::from([name]));
-        while let Some(chain) = chains.pop_front() {
-            let last = *chain.last()?;
-            if last == role {
-                return Some(chain);
-            }
-            let next = self
-                .principal(last)
-                .into_iter()
-                .flat_map(|principal| &principal.roles)
-                .filter(|next| seen.insert(next));
-            chains.extend(next.map(|next| [&chain[..], &[next.as_str()]].concat()));
+    /// As `held_by`, without the memberships of sources that may not make administrators.
+    pub fn held_in_trust<'a>(&'a self, name: &'a str) -> BTreeSet<&'a str> {
+        self.walk(name, &|origin| self.sources.get(&origin.source).is_some_and(|trust| trust.may_administer))
+            .into_keys()
+            .collect()
+    }
+
+    /// For a role, the shortest chain of memberships from `name` to it, with both ends.
+    pub fn chains<'a>(&'a self, name: &'a str) -> impl Fn(&str) -> Option<Vec<&'a str>> {
+        let reached_from = self.walk(name, &|_| true);
+        move |role| {
+            let last = *reached_from.get_key_value(role)?.0;
+            let mut chain: Vec<_> = std::iter::successors(Some(last), |role| *reached_from.get(role)?).collect();
+            chain.reverse();
+            Some(chain)
         }
-        None
     }
 
     pub fn principal(&self, name: &str) -> Option<&Principal> {
-        self.principals.get(name)
+        self.principals.get(name).map(Arc::as_ref)
     }
 
+    /// By name.
     pub fn principals(&self) -> impl Iterator<Item = &Principal> {
-        self.principals.values()
+        self.principals.iter().collect::<BTreeMap<_, _>>().into_values().map(Arc::as_ref)
     }
 
     pub fn grants(&self) -> impl Iterator<Item = &Grant<M>> {
-        self.grants.values().flatten()
+        self.grants.iter().collect::<BTreeMap<_, _>>().into_values().flat_map(|grants| grants.iter())
     }
 
     pub fn grants_to(&self, grantee: &str) -> impl Iterator<Item = &Grant<M>> + use<'_, M> {
-        self.grants.get(grantee).into_iter().flatten()
+        self.grants.get(grantee).into_iter().flat_map(|grants| grants.iter())
     }
 
     pub fn put_principal(&mut self, principal: Principal) {
-        self.principals.insert(principal.name.clone(), principal);
+        self.principals.insert(principal.name.clone(), principal.into());
     }
 
     pub fn remove_principal(&mut self, name: &str) {
@@ -126,10 +170,27 @@ impl<M: Clone + Ord> Policy<M> {
     }
 
     pub fn put_grant(&mut self, grant: Grant<M>) {
-        self.grants.entry(grant.key.grantee.clone()).or_default().insert(grant);
+        Arc::make_mut(self.grants.entry(grant.key.grantee.clone()).or_default()).insert(grant);
     }
 
     pub fn remove_grant(&mut self, grant: &Grant<M>) {
-        self.grants.get_mut(&grant.key.grantee).map(|grants| grants.remove(grant));
+        self.grants.get_mut(&grant.key.grantee).map(|grants| Arc::make_mut(grants).remove(grant));
+    }
+
+    /// All that `name` reaches, each with the member that it was first reached from.
+    fn walk<'a>(&'a self, name: &'a str, follows: &dyn Fn(&Origin) -> bool) -> HashMap<&'a str, Option<&'a str>> {
+        let (mut reached, mut unvisited) = (HashMap::from([(name, None)]), VecDeque::from([name]));
+        while let Some(member) = unvisited.pop_front() {
+            let Some(Principal { roles, origin, .. }) = self.principal(member) else { continue };
+            for role in
+                roles.iter().chain(origin.iter().filter(|origin| follows(origin)).flat_map(|origin| &origin.roles))
+            {
+                reached.entry(role.as_str()).or_insert_with(|| {
+                    unvisited.push_back(role);
+                    Some(member)
+                });
+            }
+        }
+        reached
     }
 }

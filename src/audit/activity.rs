@@ -65,6 +65,8 @@ pub enum Action {
     Restore,
     Erase,
     Export,
+    Sync,
+    Check,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize)]

@@ -40,6 +40,8 @@ const POSTGRES: Dialect = Dialect {
 const TABLES: &str = "\
     CREATE TABLE head (format BIGINT NOT NULL, keyring BYTES NOT NULL, seal BYTES NOT NULL);
     CREATE TABLE records (id TEXT PRIMARY KEY, body BYTES NOT NULL);
+    CREATE TABLE journal (number BIGINT PRIMARY KEY, seal_before TEXT NOT NULL, body BYTES NOT NULL);
+    CREATE INDEX journal_by_seal ON journal (seal_before);
     CREATE TABLE audit_head (next BIGINT NOT NULL, link BYTES NOT NULL, seal BYTES NOT NULL);
     CREATE TABLE audit (
         first BIGINT PRIMARY KEY, count BIGINT NOT NULL, at BIGINT NOT NULL, body BYTES NOT NULL, link BYTES NOT NULL);

@@ -1,4 +1,4 @@
-use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::{Arc, Mutex};
 
 use cloakroom_keys::{Key, Keyring, Roots};
@@ -7,6 +7,7 @@ use cloakroom_policies::{Grant, Policy, Principal};
 use cloakroom_tokens::{ColumnPlan, Element, Mask, Scheme};
 use serde::{Deserialize, Serialize};
 
+use super::directory::{Directory, Node, NodeKey, Source};
 use super::layout::{build_element, key_name};
 use super::{Layout, Lines, Protection, Table};
 use crate::error::lock;
@@ -14,6 +15,7 @@ use crate::{Error, Result};
 
 pub const CATALOG_KEY: &str = "catalog";
 pub const SHIFT_KEY: &str = "shift";
+pub const DEFAULT_QUEUE: &str = "default";
 pub const SUBJECTS_KEY: &str = "subjects";
 
 /// Stands for a value, whatever its element's key version.
@@ -29,12 +31,16 @@ pub struct State {
     pub dropped: BTreeMap<String, Arc<Table>>,
     pub policy: Policy<Mask>,
     /// By id.
-    pub api_keys: BTreeMap<String, ApiKey>,
+    pub api_keys: imbl::OrdMap<String, ApiKey>,
     /// By name.
-    pub outside_copies: BTreeMap<String, OutsideCopy>,
+    pub outside_copies: imbl::OrdMap<String, OutsideCopy>,
     /// By element.
-    pub erased: BTreeMap<String, Arc<HashSet<Fingerprint>>>,
+    pub erased: BTreeMap<String, imbl::HashSet<Fingerprint>>,
     pub unfinished: BTreeSet<String>,
+    pub resources: imbl::OrdSet<String>,
+    pub queues: BTreeMap<String, Queue>,
+    pub sources: BTreeMap<String, Arc<Source>>,
+    pub directory: Directory,
     catalog_key: Arc<Key>,
     ready: ReadyElements,
 }
@@ -65,6 +71,20 @@ pub struct ElementDefinition {
     pub last_erasure: u64,
 }
 
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct Queue {
+    pub name: String,
+    pub weight: u32,
+    pub concurrency: Option<u32>,
+    pub memory_percent: u32,
+}
+
+impl Queue {
+    pub fn new(name: &str) -> Self {
+        Self { name: name.to_owned(), weight: 1, concurrency: None, memory_percent: 100 }
+    }
+}
+
 /// Data that left the home, where no erasure or rotation reaches it.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct OutsideCopy {
@@ -93,9 +113,13 @@ pub enum Record {
     Erased(String, Fingerprint),
     /// A command that has begun and not ended.
     Unfinished(String),
+    Resource(String),
+    Queue(Queue),
+    Source(Arc<Source>),
+    Node(Arc<Node>),
 }
 
-#[derive(Clone, Serialize)]
+#[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum RecordId {
     Element(String),
@@ -108,6 +132,10 @@ pub enum RecordId {
     OutsideCopy(String),
     Erased(String, Fingerprint),
     Unfinished(String),
+    Resource(String),
+    Queue(String),
+    Source(String),
+    Node(NodeKey),
 }
 
 #[derive(Clone)]
@@ -150,6 +178,10 @@ impl Record {
             Self::OutsideCopy(copy) => RecordId::OutsideCopy(copy.name.clone()),
             Self::Erased(element, fingerprint) => RecordId::Erased(element.clone(), *fingerprint),
             Self::Unfinished(command) => RecordId::Unfinished(command.clone()),
+            Self::Resource(name) => RecordId::Resource(name.clone()),
+            Self::Queue(queue) => RecordId::Queue(queue.name.clone()),
+            Self::Source(source) => RecordId::Source(source.name.clone()),
+            Self::Node(node) => RecordId::Node(node.key.clone()),
             Self::ApiKey(key) => RecordId::ApiKey(key.id.clone()),
         }
     }
@@ -159,6 +191,8 @@ impl State {
     pub(super) fn new(keyring: Arc<Keyring>) -> Result<Self> {
         let (elements, dropped, policy, api_keys, outside_copies, erased, unfinished, ready) = Default::default();
         let catalog_key = Arc::new(keyring.get(CATALOG_KEY, 1)?.key.derive("catalog"));
+        let (resources, sources, directory) = Default::default();
+        let queues = [(DEFAULT_QUEUE.to_owned(), Queue::new(DEFAULT_QUEUE))].into();
         let audit = Table::of_audit();
         let tables = [(audit.name.clone(), Arc::new(audit))].into();
         Ok(Self {
@@ -171,6 +205,10 @@ impl State {
             outside_copies,
             erased,
             unfinished,
+            resources,
+            queues,
+            sources,
+            directory,
             catalog_key,
             ready,
         })
@@ -266,14 +304,25 @@ impl State {
             Change::Remove(RecordId::Xacml(id)) => drop(self.policy.xacml.remove(&id)),
             Change::Put(Record::OutsideCopy(copy)) => drop(self.outside_copies.insert(copy.name.clone(), copy)),
             Change::Remove(RecordId::OutsideCopy(name)) => drop(self.outside_copies.remove(&name)),
-            Change::Put(Record::Erased(element, value)) => {
-                _ = Arc::make_mut(self.erased.entry(element).or_default()).insert(value)
-            }
+            Change::Put(Record::Erased(element, value)) => _ = self.erased.entry(element).or_default().insert(value),
             Change::Remove(RecordId::Erased(element, value)) => {
-                _ = Arc::make_mut(self.erased.entry(element).or_default()).remove(&value)
+                _ = self.erased.entry(element).or_default().remove(&value)
             }
             Change::Put(Record::Unfinished(command)) => _ = self.unfinished.insert(command),
             Change::Remove(RecordId::Unfinished(command)) => _ = self.unfinished.remove(&command),
+            Change::Put(Record::Resource(name)) => _ = self.resources.insert(name),
+            Change::Remove(RecordId::Resource(name)) => _ = self.resources.remove(&name),
+            Change::Put(Record::Queue(queue)) => _ = self.queues.insert(queue.name.clone(), queue),
+            Change::Remove(RecordId::Queue(name)) => _ = self.queues.remove(&name),
+            Change::Put(Record::Source(source)) => {
+                self.policy.sources.insert(source.name.clone(), source.trust());
+                self.sources.insert(source.name.clone(), source);
+            }
+            Change::Remove(RecordId::Source(name)) => {
+                _ = (self.sources.remove(&name), self.policy.sources.remove(&name))
+            }
+            Change::Put(Record::Node(node)) => self.directory.put(node),
+            Change::Remove(RecordId::Node(key)) => self.directory.remove(&key),
             Change::Log(_) | Change::Rewrap(_) => {}
             Change::DestroyKey(name, version) => Arc::make_mut(&mut self.keyring).destroy(&name, version)?,
             Change::AddKey { draft, name, version } => {

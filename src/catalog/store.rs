@@ -15,7 +15,7 @@ use tokio::task::block_in_place;
 use super::database::Database;
 use super::ledger::Ledger;
 use super::state::{CATALOG_KEY, SHIFT_KEY, SUBJECTS_KEY};
-use super::{Change, Record, RecordId, State};
+use super::{Change, Record, RecordId, State, journal};
 use crate::error::{lock, refuse};
 use crate::{Error, Result};
 
@@ -171,6 +171,12 @@ async fn load(connection: &mut AnyConnection, roots: &Roots, known: Option<Arc<L
     if let Some(known) = known.as_ref().filter(|known| known.seal == seal) {
         return Ok(Arc::clone(known));
     }
+    if let Some(known) = known.as_ref().filter(|known| known.wrapped_keyring == wrapped_keyring)
+        && let Some(caught_up) =
+            known.after(&journal::since(connection, &known.seal).await?).filter(|after| after.seal == seal)
+    {
+        return Ok(Arc::new(caught_up));
+    }
     // The seal vouches for keys that are known already, so their provider may be out of reach.
     let known = known.map(|known| Arc::clone(&known.state.keyring)).filter(|keyring| keyring.is_in(&wrapped_keyring));
     let mut state = State::new(
@@ -201,6 +207,7 @@ async fn write(
     let (mut state, mut digest) = (State::clone(&loaded.state), loaded.digest);
     let (keys, changes_keys) = (Keys::of(&state), changes.iter().any(Change::is_to_keyring));
     let wrapping = new_roots(&changes).unwrap_or(roots).clone();
+    let mut journaled = Vec::new();
     for change in changes {
         let (id, record) = match &change {
             Change::Put(record) => (Some(keys.id(&record.id())?), Some(record)),
@@ -222,7 +229,16 @@ async fn write(
                     .await?;
             }
         }
+        match &change {
+            Change::Put(record) => journaled.push(Ok(record.clone())),
+            Change::Remove(id) => journaled.push(Err(id.clone())),
+            _ => {}
+        }
         state.apply(change)?;
+    }
+    if !changes_keys {
+        journal::append(connection, &keys.journal, &loaded.seal, &journal::Entry { changes: journaled, digest })
+            .await?;
     }
     let rewrap = || {
         // A process that missed a move to another provider must not undo it.
@@ -243,6 +259,25 @@ async fn write(
     Ok(Arc::new(Loaded { state: Arc::new(state), wrapped_keyring, seal, digest }))
 }
 
+impl Loaded {
+    /// `None` unless each of the journal's entries follows from the one before.
+    fn after(&self, entries: &[Vec<u8>]) -> Option<Self> {
+        let (keys, mut state, mut seal, mut digest) =
+            (Keys::of(&self.state), State::clone(&self.state), self.seal.clone(), self.digest);
+        for sealed in entries {
+            let entry = journal::open(&keys.journal, &seal, sealed)?;
+            entry
+                .changes
+                .into_iter()
+                .try_for_each(|change| state.apply(change.map_or_else(Change::Remove, Change::Put)))
+                .ok()?;
+            (digest, seal) =
+                (entry.digest, keys.head.sign(&[&entry.digest[..], &self.wrapped_keyring].concat()).to_vec());
+        }
+        Some(Self { state: Arc::new(state), wrapped_keyring: self.wrapped_keyring.clone(), seal, digest })
+    }
+}
+
 fn new_roots(changes: &[Change]) -> Option<&Roots> {
     changes.iter().find_map(|change| if let Change::Rewrap(roots) = change { Some(roots) } else { None })
 }
@@ -258,12 +293,14 @@ struct Keys {
     ids: Key,
     digest: Key,
     head: Key,
+    journal: Key,
 }
 
 impl Keys {
     fn of(state: &State) -> Self {
-        let [records, ids, digest, head] = ["records", "ids", "digest", "head"].map(|purpose| state.subkey(purpose));
-        Self { records, ids, digest, head }
+        let [records, ids, digest, head, journal] =
+            ["records", "ids", "digest", "head", "journal"].map(|purpose| state.subkey(purpose));
+        Self { records, ids, digest, head, journal }
     }
 
     fn id(&self, id: &RecordId) -> Result<String> {

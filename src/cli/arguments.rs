@@ -89,6 +89,9 @@ pub enum Command {
         user: User,
         #[command(flatten)]
         resources: Resources,
+        /// The queue that its jobs wait in
+        #[arg(long, value_name = "NAME", env = "CLOAKROOM_QUEUE")]
+        queue: Option<String>,
     },
     /// Serve HTTP, Postgres wire and Flight SQL to users who log in
     Serve(Serve),
@@ -122,16 +125,81 @@ pub enum Command {
     },
     /// Write a query's result with pseudonyms that are one recipient's alone
     Export(Export),
+    /// Keep users and roles as a database, LDAP, Kafka or an OIDC provider has them; alone, it reads every source once
+    Sync {
+        #[command(subcommand)]
+        command: Option<SyncCommand>,
+    },
+    /// See a gateway's queues
+    #[command(subcommand)]
+    Queue(QueueCommand),
+    /// Control a gateway's jobs
+    #[command(subcommand)]
+    Job(JobCommand),
+    /// Print completions for a shell, as in `source <(cloakroom completions bash)`
+    Completions { shell: clap_complete::Shell },
+}
+
+#[derive(Subcommand)]
+pub enum SyncCommand {
+    /// Add a source, or replace its settings
+    Add {
+        name: String,
+        /// Its settings, as TOML; - for standard input
+        file: PathBuf,
+    },
+    /// Read one source, or all, until they are current
+    Run {
+        name: Option<String>,
+        /// Remove what a source lacks, even if that is most of it
+        #[arg(long)]
+        allow_removals: bool,
+    },
+    /// List the sources, and how they are doing
+    List(Listing),
+    /// Remove a source, which shuts its users out
+    Remove { name: String },
+}
+
+#[derive(Subcommand)]
+pub enum QueueCommand {
+    /// List the queues, and how busy they are
+    List(Listing),
+    /// Show one queue
+    Info {
+        name: String,
+        /// List its jobs instead
+        #[arg(long)]
+        jobs: bool,
+        #[command(flatten)]
+        listing: Listing,
+    },
+}
+
+#[derive(Subcommand)]
+pub enum JobCommand {
+    /// Stop a job
+    Kill { job: u64 },
+    /// Move a waiting job ahead of others in its queue, or behind them
+    Priority {
+        job: u64,
+        /// From -100 to 100; a job starts at 0
+        #[arg(allow_negative_numbers = true)]
+        priority: i8,
+    },
+}
+
+#[derive(Args)]
+pub struct Listing {
+    /// How to print the list
+    #[arg(long, short, value_enum, default_value = "table")]
+    pub output: Rendering,
 }
 
 #[derive(Subcommand)]
 pub enum KeysCommand {
     /// List each key's versions, and what needs them
-    List {
-        /// How to print the list
-        #[arg(long, short, value_enum, default_value = "table")]
-        output: Rendering,
-    },
+    List(Listing),
     /// Replace a key, while everything goes on. After a crash, run it again
     Rotate(Rotate),
     /// Remove an old version of a key for good
@@ -256,6 +324,9 @@ pub struct Serve {
     pub connections: u32,
     #[command(flatten)]
     pub resources: Resources,
+    /// The most jobs that run at once [default: 8 for each processor]
+    #[arg(long, value_name = "N")]
+    pub slots: Option<std::num::NonZeroU16>,
     /// The longest time from a statement's start to its last row
     #[arg(long, value_name = "TIME", default_value = "1h", value_parser = at_most(30 * 24))]
     pub statement_timeout: Duration,
@@ -284,7 +355,7 @@ pub struct Audit {
     /// Only this user's records
     #[arg(long)]
     pub user: Option<String>,
-    #[arg(long, value_parser = ["login", "statement", "reveal", "change", "tokenize", "detokenize", "load", "protect", "unprotect", "attach", "file_key", "keys", "backup", "restore", "erase", "export"])]
+    #[arg(long, value_parser = ["login", "statement", "reveal", "change", "tokenize", "detokenize", "load", "protect", "unprotect", "attach", "file_key", "keys", "backup", "restore", "erase", "export", "sync", "check"])]
     pub action: Option<String>,
     #[arg(long, value_parser = ["ok", "denied", "failed", "cancelled", "started"])]
     pub outcome: Option<String>,

@@ -69,7 +69,10 @@ async fn matching(
     }
     if let Some(element) = &audit.value {
         let Backend::Local(_, session) = backend else { refuse!("--value needs the root key; unset CLOAKROOM_URL") };
-        let numbers = session.records_that_show(element, &super::lines::read_all()?).await?;
+        let (numbers, is_audited) = session.records_that_show(element, &super::lines::read_all()?).await?;
+        if !is_audited {
+            super::note!("The values of {element} are not audited now; see ALTER ELEMENT {element} AUDIT VALUES.");
+        }
         conditions
             .push(format!("sequence IN (0{})", numbers.iter().map(|number| format!(", {number}")).collect::<String>()));
     }

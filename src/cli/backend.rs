@@ -24,6 +24,14 @@ impl Backend {
         }
     }
 
+    pub fn in_queue(self, name: Option<String>) -> Self {
+        match &self {
+            Self::Local(_, session) => session.set_queue(name),
+            Self::Remote(client) => client.set_queue(name),
+        }
+        self
+    }
+
     pub fn parse(&self, sql: &str) -> Result<Vec<Statement>> {
         Statement::parse_all(sql)
             .or_else(|error| if let Self::Local(_, session) = self { session.refuse(error) } else { Err(error) })

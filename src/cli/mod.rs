@@ -5,27 +5,27 @@ mod audit;
 mod backend;
 mod bulk;
 mod demo;
+mod jobs;
 mod lines;
 mod operations;
 mod policy;
 mod render;
 mod serve;
 mod sql;
+mod sync;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
 use std::sync::{Mutex, PoisonError};
 
-use arguments::{Arguments, Command, KeysCommand, PolicyCommand, Resources};
+use arguments::{Arguments, Command, KeysCommand, PolicyCommand, Resources, SyncCommand};
 use backend::Backend;
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 use cloakroom_formats::Formats;
 
 use crate::error::refuse;
+use crate::jobs::STACK_BYTES;
 use crate::{Client, Creation, Direction, Error, Gateway, Home, Limits, Result, Session};
-
-/// The engine and the guard recurse over a statement's tree. Untouched stack costs no memory.
-const STACK_BYTES: usize = 256 << 20;
 
 /// Prints a note. A closed standard error is no reason to stop.
 macro_rules! note {
@@ -89,6 +89,11 @@ fn runtime() -> io::Result<tokio::runtime::Runtime> {
 async fn run(command: Command, formats: Formats) -> Result<()> {
     let (creation, limits) = match command {
         Command::Demo { keep } => return demo::run(keep).await,
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Arguments::command(), "cloakroom", &mut script);
+            return Ok(io::stdout().write_all(&script)?);
+        }
         Command::Scan(scan) => return bulk::scan(scan, &formats),
         Command::Policy(PolicyCommand::Decide { policy, request }) => return policy::decide(&policy, &request),
         _ if let Some(client) = Client::from_environment()? => {
@@ -111,6 +116,8 @@ async fn run(command: Command, formats: Formats) -> Result<()> {
         | Command::Verify { .. }
         | Command::Erase { .. }
         | Command::Export(_)
+        | Command::Queue(_)
+        | Command::Job(_)
         | Command::Keys(_) => (Creation::Never, Limits::default()),
         _ => (Creation::IfNew, Limits::default()),
     };
@@ -146,6 +153,9 @@ async fn with_root_key(command: Command, gateway: &Gateway) -> Result<()> {
         Command::Erase { element, dry_run, readmit } => {
             operations::erase(gateway.operator(), &element, dry_run, readmit).await?
         }
+        Command::Sync { command } if !matches!(command, Some(SyncCommand::List(_))) => {
+            sync::run(command, gateway).await?
+        }
         Command::Export(export) => operations::export(export, gateway.operator()).await?,
         other => as_user(other, |user| Ok(Backend::Local(gateway.clone(), session(gateway, user)))).await?,
     }
@@ -159,10 +169,15 @@ async fn as_user(command: Command, backend: impl FnOnce(Option<String>) -> Resul
         Command::Detokenize { element, user } => {
             backend(user.name)?.convert_lines(Direction::Detokenize, &element).await
         }
-        Command::Sql { sql, output, user, .. } => sql::run(&backend(user.name)?, sql, output).await,
-        Command::Keys(KeysCommand::List { output }) => {
-            sql::run(&backend(None)?, Some("SHOW KEYS".into()), output).await
+        Command::Sql { sql, output, user, queue, .. } => {
+            sql::run(&backend(user.name)?.in_queue(queue.filter(|name| !name.is_empty())), sql, output).await
         }
+        Command::Keys(KeysCommand::List(list)) => sql::script(&backend(None)?, "SHOW KEYS", list.output).await,
+        Command::Sync { command: Some(SyncCommand::List(list)) } => {
+            sql::script(&backend(None)?, "SHOW SOURCES", list.output).await
+        }
+        Command::Queue(command) => jobs::queue(&backend(None)?, command).await,
+        Command::Job(command) => jobs::job(&backend(None)?, command).await,
         Command::Policy(command) => policy::run(&backend(None)?, command).await,
         Command::Audit(audit) if !audit.verify => audit::search(backend(audit.reader.clone())?, audit).await,
         _ => refuse!("this command needs the root key, and cannot go to a gateway; unset CLOAKROOM_URL"),

@@ -17,6 +17,7 @@ pub async fn run(serve: Serve, formats: Formats) -> Result<()> {
         stall_time: serve.stall_timeout,
         token_lifetime: serve.token_lifetime,
         runtime: Some(queries.handle().clone()),
+        slots: serve.slots.map_or(Limits::default().slots, |slots| slots.get().into()),
         ..super::limits(&serve.resources)
     };
     let work = async {

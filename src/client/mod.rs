@@ -3,6 +3,7 @@
 mod datafusion;
 
 use std::path::Path;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use arrow::array::{ArrayRef, RecordBatch};
@@ -19,7 +20,7 @@ use serde_json::json;
 use url::Url;
 use zeroize::Zeroizing;
 
-use crate::error::refuse;
+use crate::error::{lock, refuse};
 use crate::wire::{ARROW, ERROR_MARK, MESSAGE_KEY, Problem, ROWS_KEY, decode_stream, encode_stream};
 use crate::{Direction, Done, Error, Fault, Outcome, Plan, QueryOptions, Result, Rows, Statement};
 
@@ -40,6 +41,7 @@ pub struct Client {
     http: reqwest::Client,
     url: Url,
     login: Login,
+    queue: Arc<Mutex<Option<String>>>,
 }
 
 impl Client {
@@ -69,7 +71,12 @@ impl Client {
                     .map_err(unreachable)?;
             http = certificates.into_iter().fold(http, reqwest::ClientBuilder::add_root_certificate);
         }
-        Ok(Self { http: http.build().map_err(unreachable)?, url, login })
+        Ok(Self { http: http.build().map_err(unreachable)?, url, login, queue: Arc::default() })
+    }
+
+    /// `None` is the user's usual queue.
+    pub fn set_queue(&self, name: Option<String>) {
+        *lock(&self.queue) = name;
     }
 
     /// From `CLOAKROOM_URL` and a credential; `None` without that variable.
@@ -86,6 +93,7 @@ impl Client {
 
     pub async fn execute(&self, statement: &Statement) -> Result<Outcome> {
         let rows = receive(self.post("v1/sql")?.json(&json!({"sql": statement.text()}))).await?;
+        statement.chosen_queue().into_iter().for_each(|queue| self.set_queue(queue.clone()));
         Ok(match rows.schema.metadata().get(MESSAGE_KEY).cloned() {
             Some(message) => Outcome::Done(Done {
                 message,
@@ -147,6 +155,7 @@ impl Client {
 
     fn post(&self, path: &str) -> Result<RequestBuilder> {
         let request = self.http.post(self.url.join(path).map_err(std::io::Error::other)?);
+        let request = lock(&self.queue).iter().fold(request, |request, queue| request.header("cloakroom-queue", queue));
         Ok(match &self.login {
             Login::Password { user, password } => request.basic_auth(user, Some(&**password)),
             Login::ApiKey(key) => request.bearer_auth(&**key),

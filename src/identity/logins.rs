@@ -12,14 +12,24 @@ use tokio::sync::Semaphore;
 use zeroize::Zeroizing;
 
 use super::throttle::Throttle;
-use super::{Credential, Identity, Sealer, active_user, api_keys, passwords};
+use super::{Credential, Identity, Sealer, api_keys, passwords};
 use crate::audit::{Action, Log, Record, Recording};
-use crate::catalog::{ApiKey, Catalog, State};
+use crate::catalog::{ApiKey, Catalog, NodeKey, Source, State};
 use crate::error::lock;
+use crate::sync::{self, Syncer, Verifier};
 use crate::{Error, Fault, Result};
 
 /// HTTP Basic sends the password with each call, and Argon2 takes tens of milliseconds.
 const REMEMBERED: Duration = Duration::from_secs(300);
+
+const BIND_REMEMBERED: Duration = Duration::from_secs(60);
+const MOST_BINDS: usize = 2;
+
+/// How a user's password is checked.
+enum Proof<'a> {
+    Stored(&'a Password),
+    Bind { source: &'a Source, id: &'a str, name: &'a str },
+}
 
 /// What a bearer token is good for.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -37,14 +47,17 @@ impl TokenScope {
 
 pub struct Logins {
     sealer: Sealer,
+    oidc: Verifier,
     catalog: Arc<Catalog>,
     log: Arc<Log>,
     throttle: Mutex<Throttle>,
-    /// By a MAC of the stored salt and the password, so that a new password ends it.
+    /// Until when, by a MAC of the identity and the password. The identity has the stored salt, so a new password ends it.
     verified: Mutex<HashMap<[u8; 32], Instant>>,
     verified_key: Key,
     /// Each hash takes a core and 19 MiB.
-    hashing: Arc<Semaphore>,
+    hashing: Semaphore,
+    /// Apart from `hashing`, so that a directory that hangs holds up no other login.
+    binding: Semaphore,
     private: OnceLock<(ApiKey, Identity, Sealer)>,
 }
 
@@ -65,10 +78,21 @@ pub struct Challenge {
 impl Logins {
     pub fn new(catalog: Arc<Catalog>, log: Arc<Log>) -> Result<Self> {
         let (throttle, verified, private) = Default::default();
-        let hashing =
-            Arc::new(Semaphore::new(std::thread::available_parallelism().map_or(1, |cores| cores.get().div_ceil(2))));
+        let hashing = Semaphore::new(std::thread::available_parallelism().map_or(1, |cores| cores.get().div_ceil(2)));
         let (sealer, verified_key) = (Sealer::new(&catalog.last_seen()), Key::random()?);
-        Ok(Self { sealer, catalog, log, throttle, verified, verified_key, hashing, private })
+        let oidc = Verifier::new(Syncer { catalog: Arc::clone(&catalog), log: Arc::clone(&log) });
+        Ok(Self {
+            sealer,
+            oidc,
+            catalog,
+            log,
+            throttle,
+            verified,
+            verified_key,
+            hashing,
+            binding: Semaphore::new(MOST_BINDS),
+            private,
+        })
     }
 
     pub async fn by_password(&self, name: &str, password: &str, peer: &Peer) -> Result<Identity> {
@@ -76,32 +100,52 @@ impl Logins {
         // The throttle comes first even for a remembered password, or guessing would go on at full speed.
         let remembered = |state: &State| {
             lock(&self.throttle).check(Some(&name), peer.address, Instant::now())?;
-            let is_recent = |stored: &&Password| {
-                lock(&self.verified).get(&self.mac(stored, password)).is_some_and(|at| at.elapsed() < REMEMBERED)
+            let is_recent = |identity: &Identity| {
+                lock(&self.verified).get(&self.mac(identity, password)).is_some_and(|until| Instant::now() < *until)
             };
-            Ok::<_, Error>(stored_password(state, &name).filter(is_recent).map(|stored| with_password(&name, stored)))
+            Ok::<_, Error>(Proof::of(state, &name).map(|proof| proof.identity(&name)).filter(is_recent))
         };
         if let Some(identity) = remembered(&*self.catalog.state().await?)? {
             return Ok(identity);
         }
         // The turn lasts until a failure is counted, so that guesses sent together cannot all pass the throttle.
-        let turn = Arc::clone(&self.hashing).acquire_owned().await.map_err(std::io::Error::other)?;
+        let mut turn = self.hashing.acquire().await.map_err(std::io::Error::other)?;
         let state = self.catalog.state().await?;
         if let Some(identity) = remembered(&state)? {
             return Ok(identity);
         }
-        let stored = stored_password(&state, &name);
-        let is_right = password.len() <= passwords::LONGEST_PASSWORD
-            && tokio::task::block_in_place(|| passwords::verify(stored, password));
-        let stored = stored.filter(|_| is_right);
-        if let Some(stored) = stored {
+        let proof = Proof::of(&state, &name).filter(|_| password.len() <= passwords::LONGEST_PASSWORD);
+        // A hash is computed for everyone, so that the time does not tell who exists.
+        let is_stored = tokio::task::block_in_place(|| passwords::verify(stored_password(&state, &name), password));
+        let (is_right, remembered_for) = match &proof {
+            Some(Proof::Bind { source, name, .. }) => {
+                drop(turn);
+                turn = self.binding.acquire().await.map_err(std::io::Error::other)?;
+                if let Some(identity) = remembered(&state)? {
+                    return Ok(identity);
+                }
+                let unavailable = |error: Error| {
+                    error.report();
+                    Fault::Unavailable.error("the directory that checks passwords is out of reach")
+                };
+                (sync::check_password(source, name, password).await.map_err(unavailable)?, BIND_REMEMBERED)
+            }
+            _ => (is_stored, REMEMBERED),
+        };
+        let identity = proof.filter(|_| is_right).map(|proof| proof.identity(&name));
+        if let Some(identity) = &identity {
             let mut verified = lock(&self.verified);
-            verified.retain(|_, at| at.elapsed() < REMEMBERED);
-            verified.insert(self.mac(stored, password), Instant::now());
+            verified.retain(|_, until| Instant::now() < *until);
+            verified.insert(self.mac(identity, password), Instant::now() + remembered_for);
         }
-        let identity = self.conclude(&name, stored, &mut lock(&self.throttle), peer);
+        let identity = self.conclude(&name, identity, &mut lock(&self.throttle), peer);
         drop(turn);
         identity
+    }
+
+    /// Whether some users' passwords are a directory's, which SCRAM cannot check.
+    pub async fn needs_passwords_themselves(&self) -> Result<bool> {
+        Ok(self.catalog.state().await?.sources.values().any(|source| source.kind == "ldap"))
     }
 
     pub async fn begin_scram(&self, name: &str) -> Result<(Challenge, ScramSecret)> {
@@ -113,7 +157,16 @@ impl Logins {
     pub fn finish_scram(&self, challenge: &Challenge, is_proven: bool, peer: &Peer) -> Result<Identity> {
         let mut throttle = lock(&self.throttle);
         throttle.check(Some(&challenge.name), peer.address, Instant::now())?;
-        self.conclude(&challenge.name, challenge.stored.as_ref().filter(|_| is_proven), &mut throttle, peer)
+        self.conclude(
+            &challenge.name,
+            challenge
+                .stored
+                .as_ref()
+                .filter(|_| is_proven)
+                .map(|stored| Proof::Stored(stored).identity(&challenge.name)),
+            &mut throttle,
+            peer,
+        )
     }
 
     /// Nothing that a private gateway seals outlives it.
@@ -125,13 +178,21 @@ impl Logins {
         bearer.starts_with(api_keys::PREFIX)
     }
 
-    /// An API key or a bearer token. Neither can be guessed, so a right one passes even while its address is throttled.
+    /// An API key, or a token of ours or an OIDC provider's. None can be guessed, so a right one passes even while its address is throttled.
     pub async fn by_bearer(&self, bearer: &str, needed: TokenScope, peer: &Peer) -> Result<Identity> {
         let of_key = |state: &State| {
             let ApiKey { id, name, user, .. } = api_keys::find(state, bearer)?.clone();
             Some(Identity::User { name: user, credential: Credential::ApiKey { id, name } })
         };
         let found = match (Self::is_api_key(bearer), self.private.get()) {
+            _ if Verifier::takes(bearer) => self.oidc.verify(bearer).await.map(|bearer| Identity::User {
+                name: bearer.user,
+                credential: Credential::Directory {
+                    source: bearer.source,
+                    id: bearer.id,
+                    expires: Some(bearer.expires),
+                },
+            }),
             (false, _) => self
                 .sealer()
                 .open(TokenScope::Everything.kind(), bearer)
@@ -175,22 +236,15 @@ impl Logins {
         Ok(key)
     }
 
-    /// `proven` is the stored password, if the client showed that it knows it.
-    fn conclude(
-        &self,
-        name: &str,
-        proven: Option<&Password>,
-        throttle: &mut Throttle,
-        peer: &Peer,
-    ) -> Result<Identity> {
+    /// `proven` is there if the client showed that it knows the password.
+    fn conclude(&self, name: &str, proven: Option<Identity>, throttle: &mut Throttle, peer: &Peer) -> Result<Identity> {
         self.log.check()?;
         if proven.is_none() {
             throttle.add_failure(Some(name), peer.address, Instant::now());
         }
         let exists =
             self.catalog.last_seen().policy.principal(name).is_some_and(|user| user.kind == PrincipalKind::User);
-        let identity = proven.map(|stored| with_password(name, stored));
-        let identity = identity.ok_or_else(|| Fault::Unauthenticated.error("the user name or the password is wrong"));
+        let identity = proven.ok_or_else(|| Fault::Unauthenticated.error("the user name or the password is wrong"));
         self.recording(exists.then_some(name), Some("password"), peer).finish(identity)
     }
 
@@ -200,15 +254,37 @@ impl Logins {
         Recording::start(&self.log, Record { action: Action::Login, user, credential, client, ..Record::default() })
     }
 
-    fn mac(&self, stored: &Password, password: &str) -> [u8; 32] {
-        self.verified_key.sign(&Zeroizing::new([&stored.salt, password.as_bytes()].concat()))
+    fn mac(&self, identity: &Identity, password: &str) -> [u8; 32] {
+        self.verified_key
+            .sign(&Zeroizing::new([&serde_json::to_vec(identity).unwrap_or_default(), password.as_bytes()].concat()))
     }
 }
 
 fn stored_password<'a>(state: &'a State, name: &str) -> Option<&'a Password> {
-    active_user(state, name)?.password.as_ref()
+    state.policy.active_user(name, chrono::Utc::now().timestamp())?.password.as_ref()
 }
 
-fn with_password(name: &str, stored: &Password) -> Identity {
-    Identity::User { name: name.to_owned(), credential: Credential::Password(stored.salt) }
+impl<'a> Proof<'a> {
+    fn of(state: &'a State, user: &str) -> Option<Self> {
+        stored_password(state, user).map(Self::Stored).or_else(|| {
+            let origin = state.policy.active_user(user, chrono::Utc::now().timestamp())?.origin.as_ref()?;
+            let node =
+                state.directory.get(&NodeKey::new(&origin.source.as_str().into(), PrincipalKind::User, &origin.id))?;
+            Some(Self::Bind {
+                source: state.sources.get(&origin.source)?,
+                id: &origin.id,
+                name: node.fact.as_ref()?.bind_name.as_ref()?,
+            })
+        })
+    }
+
+    fn identity(&self, user: &str) -> Identity {
+        let credential = match self {
+            Self::Stored(stored) => Credential::Password(stored.salt),
+            Self::Bind { source, id, .. } => {
+                Credential::Directory { source: source.name.clone(), id: (*id).to_owned(), expires: None }
+            }
+        };
+        Identity::User { name: user.to_owned(), credential }
+    }
 }

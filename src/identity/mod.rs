@@ -8,7 +8,6 @@ mod seal;
 mod throttle;
 
 pub use api_keys::new_api_key;
-use cloakroom_policies::Principal;
 pub use logins::{Logins, Peer, TokenScope};
 pub use passwords::hash_password;
 pub use quotas::Quotas;
@@ -16,9 +15,8 @@ pub use seal::Sealer;
 use serde::{Deserialize, Serialize};
 
 use crate::catalog::State;
+use crate::names::OPERATOR;
 use crate::{Error, Fault, Result};
-
-pub const OPERATOR: &str = "operator";
 
 /// Someone who was authenticated, and by what. Whether that still holds is checked at each use.
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -37,6 +35,12 @@ pub enum Credential {
         id: String,
         name: String,
     },
+    /// A directory vouched for the user whom it knows by `id`: for a password, or with a token that `expires`.
+    Directory {
+        source: String,
+        id: String,
+        expires: Option<i64>,
+    },
 }
 
 impl Identity {
@@ -54,21 +58,26 @@ impl Identity {
             Self::Operator | Self::User { credential: Credential::Vouched, .. } => "root key".into(),
             Self::User { credential: Credential::Password(_), .. } => "password".into(),
             Self::User { credential: Credential::ApiKey { name, .. }, .. } => format!("api key {name}"),
+            Self::User { credential: Credential::Directory { source, .. }, .. } => format!("source {source}"),
         }
     }
 
     /// Fails if the user or their credential has been revoked.
     pub fn check(&self, state: &State, now: i64) -> Result<()> {
         let Self::User { name, credential } = self else { return Ok(()) };
-        let user = active_user(state, name);
+        let user = state.policy.active_user(name, now);
         let holds = match credential {
             Credential::Vouched => {
-                return user
-                    .map(drop)
-                    .ok_or_else(|| Error::Denied(format!("there is no user {name:?}, or they are disabled")));
+                return user.map(drop).ok_or_else(|| {
+                    Error::Denied(format!("there is no user {name:?}, or they are disabled or shut out"))
+                });
             }
             Credential::Password(salt) => {
                 user.and_then(|user| user.password.as_ref()).is_some_and(|password| password.salt == *salt)
+            }
+            Credential::Directory { source, id, expires } => {
+                let is_same_user = user.and_then(|user| user.origin.as_ref()).is_some_and(|origin| origin.id == *id);
+                is_same_user && state.sources.contains_key(source) && expires.is_none_or(|expires| now < expires)
             }
             Credential::ApiKey { id, .. } => {
                 user.is_some() && state.api_keys.get(id).is_some_and(|key| key.until.is_none_or(|until| now < until))
@@ -76,8 +85,4 @@ impl Identity {
         };
         if holds { Ok(()) } else { Err(Fault::Unauthenticated.error("this login is no longer valid")) }
     }
-}
-
-fn active_user<'a>(state: &'a State, name: &str) -> Option<&'a Principal> {
-    state.policy.principal(name).filter(|user| user.kind == cloakroom_policies::PrincipalKind::User && !user.disabled)
 }

@@ -20,7 +20,9 @@ const FORMAT: &str = "cloakroom backup 1\n";
 
 pub async fn back_up(request: &Request, folder: &Path) -> Result<()> {
     let (tables, folder) = (&request.services.tables, &storage::absolute(folder)?);
-    if storage::is_remote(folder) || !block_in_place(|| storage::list(folder))?.is_empty() {
+    if storage::is_remote(folder)
+        || !block_in_place(|| storage::list(folder)).map_err(|error| error.in_file(&shown(folder)))?.is_empty()
+    {
         refuse!("a backup goes into a local folder that is new or empty, which {} is not", folder.display());
     }
     folder.parent().into_iter().try_for_each(storage::make_folder)?;

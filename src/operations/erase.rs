@@ -76,7 +76,7 @@ pub async fn erase(request: &Request, element: &str, values: &ArrayRef) -> Resul
 pub async fn count_rows(request: &Request, element: &str, values: &ArrayRef) -> Result<Erasure> {
     let (tables, element, mut rows) = (&request.services.tables, &element.to_lowercase(), BTreeMap::new());
     let mut draft = State::clone(&*tables.catalog.state().await?);
-    draft.erased = [(element.clone(), Arc::new(fingerprints(request, &draft, element, values)?))].into();
+    draft.erased = [(element.clone(), fingerprints(request, &draft, element, values)?.into())].into();
     for table in draft.tables.values().filter(|table| table.layout.has(element) && !table.files().is_empty()) {
         let (_hold, all) = (tables.hold(table).await?, Vec::from_iter(0..table.files().len()));
         let found = block_in_place(|| find(&draft, table, &tables.open(table, &draft)?, &all))?;

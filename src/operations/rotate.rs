@@ -30,6 +30,7 @@ pub async fn rotate_files(request: &Request) -> Result<u32> {
     };
     let version = tables.catalog.commit(begin).await?;
     let step = || async {
+        request.require_wanted()?;
         let state = tables.catalog.state().await?;
         let Some((table, files)) = next_step(&state, |_, file| file.files_key < version) else { return Ok(false) };
         let (_hold, unchanged) = (tables.hold(table).await?, |batch: &arrow::array::RecordBatch| Ok(batch.clone()));
@@ -89,6 +90,7 @@ struct Retokenizing<'a> {
 impl Retokenizing<'_> {
     /// Whether there is more to do.
     async fn step(&self) -> Result<bool> {
+        self.request.require_wanted()?;
         let state = self.tables.catalog.state().await?;
         if state.definition(&self.element)?.key_version >= self.version {
             return Ok(false);
@@ -115,6 +117,7 @@ impl Retokenizing<'_> {
     }
 
     fn switch(&self, state: &State) -> Result<(Vec<Change>, ())> {
+        self.request.require_wanted()?;
         let switched =
             ElementDefinition { key_version: self.version, next_version: None, ..self.definition(state)?.clone() };
         if self.bytes_left(state) > 16 * LAST_STEP_BYTES {

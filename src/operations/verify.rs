@@ -6,7 +6,7 @@ use cloakroom_formats::{Pace, Selection, in_order};
 use tokio::task::block_in_place;
 
 use crate::Result;
-use crate::catalog::{State, Storage, Table};
+use crate::catalog::{State, Storage, StoredFile, Table};
 use crate::error::refuse;
 use crate::files::Dataset;
 use crate::sql::{Caller, damaged_grants};
@@ -70,16 +70,19 @@ fn check_stored(tables: &Tables, state: &State, table: &Table) -> Vec<Result<u64
         return vec![Err(error)];
     }
     let live = table.files().iter().map(|file| (file, 1));
-    let check = |(file, weight): (&crate::catalog::StoredFile, u64)| {
+    let check = |(file, weight): (&StoredFile, u64)| {
         tables.forget(table);
-        let rows = read_whole(&tables.open_stored(table, std::slice::from_ref(file), state)?.dataset)?;
-        if rows == file.rows {
-            Ok(rows * weight)
-        } else {
-            refuse!("{} has {rows} rows, and should have {}", file.path, file.rows)
-        }
+        let data = StoredFile { overrides: None, ..file.clone() };
+        let rows =
+            tables.open_stored(table, &[data], state).and_then(|opened| read_whole(&opened.dataset)).and_then(|rows| {
+                match rows == file.rows {
+                    true => Ok(rows * weight),
+                    false => refuse!("{} has {rows} rows, and should have {}", file.path, file.rows),
+                }
+            });
+        [rows, tables.open_overrides(file, state).map(|_| 0)]
     };
-    live.chain(table.staged.iter().map(|staged| (&staged.file, 0))).map(check).chain([Ok(0)]).collect()
+    live.chain(table.staged.iter().map(|staged| (&staged.file, 0))).flat_map(check).chain([Ok(0)]).collect()
 }
 
 fn read_whole(dataset: &Dataset) -> Result<u64> {

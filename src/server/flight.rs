@@ -271,10 +271,14 @@ impl FlightSqlService for Flight {
 impl Flight {
     /// The future holds no part of the request, whose body is not `Sync`.
     fn session<T>(&self, request: &Request<T>) -> impl Future<Output = Result<Session, Status>> + use<'_, T> {
-        let credentials = credentials(request);
+        let (credentials, queue) =
+            (credentials(request), request.metadata().as_ref().get(super::QUEUE_HEADER).cloned());
         async move {
             let (header, peer) = credentials?;
-            Ok(self.0.authenticate(header.as_ref(), TokenScope::Everything, &peer).await?)
+            Ok(super::in_queue(
+                self.0.authenticate(header.as_ref(), TokenScope::Everything, &peer).await?,
+                queue.as_ref(),
+            ))
         }
     }
 

@@ -19,7 +19,7 @@ use listen::Protocol;
 use tokio::net::TcpListener;
 use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
-use tokio_util::task::TaskTracker;
+use tokio_util::task::{AbortOnDropHandle, TaskTracker};
 use zeroize::Zeroizing;
 
 use crate::error::refuse;
@@ -29,6 +29,7 @@ use crate::{Error, Fault, Gateway, Result, Session};
 /// For a TLS handshake and a login, or a request's headers.
 const GREETING_TIME: Duration = Duration::from_secs(30);
 const SHUTDOWN_TIME: Duration = Duration::from_secs(30);
+const QUEUE_HEADER: &str = "cloakroom-queue";
 const BODY_BYTES: usize = 64 << 20;
 
 pub struct ServerOptions {
@@ -121,9 +122,14 @@ impl Server {
             };
             tasks.spawn(listen::accept(Arc::clone(&shared), listener, protocol, router, tasks.clone(), closed.clone()));
         }
+        let services = Arc::clone(&shared.gateway.0.services);
+        let _tender = AbortOnDropHandle::new(tokio::spawn(async move {
+            services.jobs.tend(|| services.tables.catalog.last_seen().queues.clone()).await
+        }));
         tokio::select! {
             () = stop => {}
             () = sweep_hourly(&shared.gateway) => {}
+            () = crate::sync::follow_all(shared.gateway.syncer()) => {}
         }
         shared.closing.cancel();
         tasks.close();
@@ -162,6 +168,11 @@ impl Shared {
         session.confirm_login().await?;
         self.gateway.0.logins.bearer_token(session.identity(), scope, self.gateway.runner().limits.token_lifetime)
     }
+}
+
+fn in_queue(session: Session, header: Option<&HeaderValue>) -> Session {
+    session.set_queue(header.map(|name| String::from_utf8_lossy(name.as_bytes()).into_owned()));
+    session
 }
 
 enum Presented<'a> {

@@ -70,7 +70,7 @@ impl Session {
                 catalog: &tables.catalog,
                 formats: &tables.formats,
                 tables,
-                runner: &request.services.runner,
+                runner: &request.runner,
                 activity: &request.activity,
                 progress,
                 rejects: None,

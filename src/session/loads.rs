@@ -25,8 +25,10 @@ impl Session {
     pub(crate) async fn begin_load(&self, wanted: &LoadRequest) -> Result<String> {
         let (recording, request) = self.begin(Action::Load)?;
         let begin = async {
-            let load = SealedLoad::begin(&request.caller().await?, wanted).await?;
-            self.sealer().seal(LOAD, &(&self.identity, load), self.expiry())
+            let caller = request.caller().await?;
+            crate::sql::choose_queue(&caller, self.queue().as_deref())?;
+            let load = SealedLoad::begin(&caller, wanted).await?;
+            self.sealer().seal(LOAD, &(&self.identity, load, self.queue()), self.expiry())
         };
         recording.finish(begin.await)
     }
@@ -34,15 +36,19 @@ impl Session {
 
 impl OpenLoad {
     pub fn new(gateway: &Gateway, sealed: &str, peer: &Peer) -> Result<Self> {
-        let (identity, load): (Identity, SealedLoad) = gateway.0.logins.open(LOAD, sealed, peer)?;
-        Ok(Self { session: gateway.session(identity, Arc::clone(&peer.client)), load })
+        let (identity, load, queue): (Identity, SealedLoad, _) = gateway.0.logins.open(LOAD, sealed, peer)?;
+        let session = gateway.session(identity, Arc::clone(&peer.client));
+        session.set_queue(queue);
+        Ok(Self { session, load })
     }
 
     /// Returns the part's receipt, and its rows.
     pub async fn write_part(&self, schema: SchemaRef, batches: &[RecordBatch]) -> Result<(String, u64)> {
-        let (recording, request) = self.session.begin(Action::Load)?;
+        let (recording, mut request) = self.session.begin(Action::Load)?;
         let write = async {
-            let files = self.load.write_part(&request.caller().await?, schema, batches).await?;
+            let _job = self.session.admit(&mut request, false).await?;
+            let (load, caller, batches) = (self.load.clone(), request.caller().await?, batches.to_vec());
+            let files = request.runner.finish(async move { load.write_part(&caller, schema, &batches).await }).await?;
             Ok((
                 self.session.sealer().seal(PART, &(&self.load.id, &files), self.session.expiry())?,
                 files.iter().map(|file| file.rows).sum(),

@@ -73,15 +73,12 @@ impl Session {
         self.as_operator(Action::Erase, "erase --readmit", readmit).await
     }
 
-    /// The numbers of the audit records that have any of these values.
-    pub async fn records_that_show(&self, element: &str, values: &ArrayRef) -> Result<Vec<u64>> {
+    /// The numbers of the audit records that have any of these values, and whether such records are being made now.
+    pub async fn records_that_show(&self, element: &str, values: &ArrayRef) -> Result<(Vec<u64>, bool)> {
         let search = async |caller: Arc<Caller>, _| {
             let wanted = operations::fingerprints(&caller.request, &caller.state, element, values)?;
             let found = audit::records_with(&caller.services().tables.catalog, wanted).await?;
-            if found.is_empty() && !caller.state.definition(element)?.audits_values {
-                refuse!("the values of {element} are not audited; see ALTER ELEMENT {element} AUDIT VALUES");
-            }
-            Ok(found)
+            Ok((found, caller.state.definition(element)?.audits_values))
         };
         self.as_operator(Action::Statement, "audit --value", search).await
     }
@@ -105,6 +102,35 @@ impl Session {
                 .inspect(|rows| activity.note(|record| record.rows = Some(*rows)))
         };
         self.as_operator(Action::Export, "export", export).await
+    }
+
+    /// A source makes gateways connect where it says, so only the operator sets one up.
+    pub async fn add_source(&self, name: &str, settings: &str) -> Result<()> {
+        let add =
+            async |caller: Arc<Caller>, _| self.gateway.syncer().add(name, settings, &caller.request.activity).await;
+        self.as_operator(Action::Change, &format!("sync add {name}"), add).await
+    }
+
+    pub async fn remove_source(&self, name: &str) -> Result<()> {
+        let remove = async |caller: Arc<Caller>, _| self.gateway.syncer().remove(name, &caller.request.activity).await;
+        self.as_operator(Action::Change, &format!("sync remove {name}"), remove).await
+    }
+
+    /// Reads one source, or all. For each, it gives what was left out, or why it failed.
+    pub async fn sync(
+        &self,
+        only: Option<&str>,
+        allows_removals: bool,
+    ) -> Result<Vec<(String, Result<Option<String>>)>> {
+        let sync = async |caller: Arc<Caller>, _| {
+            let (only, mut outcomes) = (only.map(|name| caller.state.source(name)).transpose()?, Vec::new());
+            for name in caller.state.sources.keys().filter(|name| only.is_none_or(|only| only.name == **name)) {
+                outcomes.push((name.clone(), self.gateway.syncer().run_once(name, allows_removals).await));
+            }
+            Ok(outcomes)
+        };
+        self.as_operator(Action::Sync, if allows_removals { "sync run --allow-removals" } else { "sync run" }, sync)
+            .await
     }
 
     async fn as_operator<T>(
@@ -165,7 +191,7 @@ fn write_rows(caller: &Caller, Rows { schema, mut batches }: Rows, output: &Outp
         let batch = batches.try_next().await?;
         caller.request.activity.announce_values().await.map(|()| batch)
     };
-    let mut batches = std::iter::from_fn(|| caller.services().runner.block_on(next_batch()).transpose());
+    let mut batches = std::iter::from_fn(|| caller.request.runner.block_on(next_batch()).transpose());
     let parts = std::sync::Mutex::new(std::iter::from_fn(|| {
         next_part(&mut batches, |batch| batch).transpose().map(|part| Box::new(|| Ok(part?)) as Part)
     }));

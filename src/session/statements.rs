@@ -9,6 +9,7 @@ use crate::audit::{Action, Recording};
 use crate::catalog::Table;
 use crate::error::{lock, refuse};
 use crate::identity::{Identity, Peer};
+use crate::jobs::Admitted;
 use crate::sql::{self, Outcome, Parameter, Part, QueryOptions, Request, Rows, Script, Statement};
 use crate::{Error, Fault, Gateway, Result};
 
@@ -27,6 +28,7 @@ struct Ticket {
     sql: String,
     tokens_as_text: bool,
     part: Option<Part>,
+    queue: Option<String>,
 }
 
 impl Session {
@@ -49,8 +51,16 @@ impl Session {
     }
 
     pub async fn execute_with(&self, statement: &Statement, options: &QueryOptions) -> Result<Outcome> {
-        let (recording, request) = self.begin_statement(statement).await?;
-        let run = async { Ok((self.take_place()?, sql::execute(statement, &request, options).await?)) };
+        let (recording, mut request) = self.begin_statement(statement).await?;
+        let run = async {
+            let place = (
+                self.take_place()?,
+                if statement.is_job() { Some(self.admit(&mut request, options.part.is_some()).await?) } else { None },
+            );
+            let outcome = sql::execute(statement, &request, options).await?;
+            statement.chosen_queue().into_iter().for_each(|queue| self.set_queue(queue.clone()));
+            Ok((place, outcome))
+        };
         match run.await {
             Ok((place, Outcome::Rows(rows))) => Ok(Outcome::Rows(record_rows(rows, recording, place))),
             other => recording.finish(other.map(|(_, outcome)| outcome)),
@@ -101,7 +111,7 @@ impl Session {
             let seal = |part| {
                 self.sealer().seal(
                     TICKET,
-                    &Ticket { identity: identity.clone(), sql: sql.clone(), tokens_as_text, part },
+                    &Ticket { identity: identity.clone(), sql: sql.clone(), tokens_as_text, part, queue: self.queue() },
                     expires,
                 )
             };
@@ -112,7 +122,7 @@ impl Session {
 
     /// Runs a ticket's part as the user whom it names. If someone is logged in too, it must be that user.
     pub(crate) async fn redeem(gateway: &Gateway, ticket: &str, bearer: Option<&Self>, peer: &Peer) -> Result<Rows> {
-        let Ticket { identity, sql, tokens_as_text, part } = gateway.0.logins.open(TICKET, ticket, peer)?;
+        let Ticket { identity, sql, tokens_as_text, part, queue } = gateway.0.logins.open(TICKET, ticket, peer)?;
         let session = match bearer {
             Some(bearer) if bearer.identity.name() != identity.name() => {
                 return bearer.refuse(Error::Denied("the ticket is another user's".into()));
@@ -120,6 +130,7 @@ impl Session {
             Some(bearer) => bearer.clone(),
             None => gateway.session(identity, Arc::clone(&peer.client)),
         };
+        session.set_queue(queue.or(session.queue()));
         let statement = session.run_up_to_last(Statement::parse_all(&sql)?).await?;
         match session.execute_with(&statement, &QueryOptions { tokens_as_text, part }).await? {
             Outcome::Rows(rows) => Ok(rows),
@@ -153,15 +164,18 @@ impl Session {
 }
 
 /// The record ends with the rows, and counts those that were delivered.
-fn record_rows(Rows { schema, batches }: Rows, recording: Recording, place: Arc<()>) -> Rows {
+fn record_rows(Rows { schema, batches }: Rows, recording: Recording, place: (Arc<()>, Option<Admitted>)) -> Rows {
+    place.1.iter().for_each(|job| job.set_unread(true));
     recording.activity().note(|record| record.rows = Some(0));
     let batches = futures::stream::try_unfold((batches, recording, place), |(mut batches, recording, place)| async {
+        place.1.iter().for_each(|job| job.set_unread(false));
         match batches.try_next().await {
             Ok(Some(batch)) => {
                 if let Err(error) = recording.activity().announce_values().await {
                     return recording.finish(Err(error));
                 }
                 recording.activity().note(|record| *record.rows.get_or_insert(0) += batch.num_rows() as u64);
+                place.1.iter().for_each(|job| job.set_unread(true));
                 Ok(Some((batch, (batches, recording, place))))
             }
             ended => recording.finish(ended.map(|_| None)),

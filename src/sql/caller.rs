@@ -10,13 +10,14 @@ use super::Runner;
 use crate::audit::Activity;
 use crate::catalog::{AUDIT_TABLE, State, Table};
 use crate::identity::{Credential, Identity, Quotas};
+use crate::jobs::Jobs;
 use crate::tables::Tables;
 use crate::{Error, Result};
 
 /// What every statement works with.
 pub struct Services {
     pub tables: Tables,
-    pub runner: Runner,
+    pub jobs: Arc<Jobs>,
     pub quotas: Quotas,
 }
 
@@ -26,6 +27,7 @@ pub struct Request {
     pub identity: Identity,
     pub activity: Activity,
     pub services: Arc<Services>,
+    pub runner: Arc<Runner>,
     pub cancellation: Option<CancellationToken>,
 }
 
@@ -46,11 +48,17 @@ impl Request {
         self.caller_in(&self.services.tables.catalog.state().await?)
     }
 
+    pub fn require_wanted(&self) -> Result<()> {
+        if self.cancellation.as_ref().is_some_and(CancellationToken::is_cancelled) {
+            Err(crate::jobs::killed())
+        } else {
+            Ok(())
+        }
+    }
+
     pub fn caller_in(&self, state: &Arc<State>) -> Result<Arc<Caller>> {
         let (now, name) = (Utc::now(), self.identity.name().to_owned());
-        if self.cancellation.as_ref().is_some_and(CancellationToken::is_cancelled) {
-            return Err(crate::Fault::Cancelled.error("the statement was cancelled"));
-        }
+        self.require_wanted()?;
         self.identity.check(state, now.timestamp())?;
         let access = match self.identity {
             Identity::Operator => Some(Access::operator()),

@@ -107,11 +107,7 @@ impl Converter {
 
     /// For code that cannot await.
     pub fn convert_blocking(&self, values: &ArrayRef) -> Result<ArrayRef> {
-        if values.is_empty() {
-            self.apply(values)
-        } else {
-            self.caller.services().runner.block_on(self.convert(values))
-        }
+        if values.is_empty() { self.apply(values) } else { self.caller.request.runner.block_on(self.convert(values)) }
     }
 
     /// Of the values that were converted last.

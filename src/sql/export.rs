@@ -59,7 +59,7 @@ pub async fn pseudonymized(
     let elements: Vec<String> = columns.iter().flatten().map(|leaf| leaf.mark.element.name().to_owned()).collect();
     caller.request.activity.note(|record| record.elements.extend(elements.clone()));
     let Rows { schema, batches } =
-        caller.services().runner.stream(async move { resolved.start(planned, holds).await }).await?;
+        caller.request.runner.stream(async move { resolved.start(planned, holds).await }).await?;
     let convert = move |batch: RecordBatch| {
         let column = |((field, values), leaves): ((&Arc<Field>, &ArrayRef), &Vec<Leaf>)| {
             leaves.iter().try_fold((Field::clone(field), Arc::clone(values)), |(field, values), leaf| {

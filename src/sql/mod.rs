@@ -3,7 +3,7 @@
 //! A query's path: `spelling` settles the case of names, `engine` plans it over the `view` of each table that
 //! the caller may see, `guard` checks how it uses tokens, `late_reveal` leaves them tokens for as long as it can,
 //! and the `barrier` reads only the rows and columns that the policy lets through.
-//! The `runner` runs it apart from the threads that serve connections.
+//!
 
 mod admin;
 mod barrier;
@@ -33,13 +33,11 @@ mod reader;
 mod redact;
 mod row_filter;
 mod row_rules;
-mod runner;
 mod script;
 mod sieve;
 mod sorting;
 mod source;
 mod spelling;
-mod spill;
 mod statement;
 mod statistics;
 mod system;
@@ -51,22 +49,18 @@ mod write;
 
 use std::sync::Arc;
 
-pub use admin::damaged_grants;
-use arrow::array::RecordBatch;
+pub use admin::{choose_queue, damaged_grants};
 use arrow::datatypes::SchemaRef;
 pub use caller::{Caller, Request, Services};
 pub use converter::{Converter, Direction};
 pub use engine::{CATALOG, SCHEMA};
 pub use export::pseudonymized;
-use futures::StreamExt;
-use futures::stream::BoxStream;
 pub use parameter_types::parameter_types;
 pub use parameters::Parameter;
 pub use parts::{Part, divide};
 pub use presentation::{ELEMENT_KEY, KEY_VERSION_KEY, SHOWN_AS_KEY, token_as_text};
 pub use query::QueryOptions;
 pub use redact::note_statement;
-pub use runner::{Limits, Runner};
 pub use script::{Script, quoted_name};
 use statement::Kind;
 pub use statement::Statement;
@@ -74,6 +68,7 @@ pub use system::{REPORTED_SETTINGS, postgres_type, setting, visible_tables};
 pub use write::{LoadMode, LoadRequest, SealedLoad};
 
 use crate::Result;
+pub use crate::jobs::{Limits, Rows, Runner};
 use crate::tables::retrying;
 
 pub enum Outcome {
@@ -86,18 +81,6 @@ pub struct Done {
     pub message: String,
     /// For a statement that writes rows, how many.
     pub rows: Option<u64>,
-}
-
-/// The result is whole only if the stream ends without an error.
-pub struct Rows {
-    pub schema: SchemaRef,
-    pub batches: BoxStream<'static, Result<RecordBatch>>,
-}
-
-impl Rows {
-    pub fn of(batch: RecordBatch) -> Self {
-        Self { schema: batch.schema(), batches: futures::stream::iter([Ok(batch)]).boxed() }
-    }
 }
 
 impl From<String> for Outcome {
@@ -117,6 +100,7 @@ pub async fn execute(statement: &Statement, request: &Request, options: &QueryOp
         }
         Kind::Show(show) => admin::show(show, &request.caller().await?).map(Outcome::Rows),
         Kind::Change(change) => admin::change(change, request).await,
+        Kind::Control(control) => admin::control(control, request).await,
         Kind::Write(write) => write::execute(write, request).await.map(Outcome::Done),
     }
 }
@@ -127,6 +111,6 @@ pub async fn describe(statement: &Statement, caller: Arc<Caller>, options: &Quer
         Kind::Query(query) => query::describe(query, caller, options).await.map(Some),
         Kind::Show(show) => Ok(Some(admin::show(show, &caller)?.schema)),
         Kind::Change(change) => admin::describe(change),
-        Kind::Write(_) => Ok(None),
+        Kind::Write(_) | Kind::Control(_) => Ok(None),
     }
 }

@@ -28,7 +28,7 @@ pub async fn parameter_types(script: &Script, caller: Arc<Caller>) -> Vec<Option
         let infer = async move {
             Ok(queries.iter().flat_map(|query| of_query(query, &planner).unwrap_or_default()).collect::<Vec<_>>())
         };
-        types.extend(caller.services().runner.finish(infer).await.unwrap_or_default());
+        types.extend(caller.request.runner.finish(infer).await.unwrap_or_default());
         lists = found;
     }
     types.extend(script.row_counts().into_iter().map(|number| (format!("${number}"), DataType::Int64)));

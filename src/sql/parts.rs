@@ -64,7 +64,7 @@ pub async fn divide(
         }
         Ok((resolved.schema(&planned)?, parts, resolved.sources.first().map(|(_, source)| Arc::clone(source.table()))))
     };
-    let (schema, parts, table) = caller.services().runner.finish(plan).await?;
+    let (schema, parts, table) = caller.request.runner.finish(plan).await?;
     if let Some(table) = table.filter(|_| !parts.is_empty()) {
         caller.services().tables.hold_for_tickets(&table, until).await?;
     }

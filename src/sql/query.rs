@@ -54,7 +54,7 @@ pub(super) struct Planned {
 pub async fn run(query: &Query, caller: Arc<Caller>, options: &QueryOptions) -> Result<Rows> {
     let resolved = Resolved::new(query, Arc::clone(&caller), options)?;
     let holds = resolved.hold().await?;
-    let rows = caller.services().runner.stream(async move { resolved.start(resolved.plan()?, holds).await }).await?;
+    let rows = caller.request.runner.stream(async move { resolved.start(resolved.plan()?, holds).await }).await?;
     // The first batch is being computed meanwhile.
     let mut reveals = false;
     caller.request.activity.note(|record| reveals = !record.revealed.is_empty() || record.detokenized.is_some());
@@ -66,7 +66,7 @@ pub async fn run(query: &Query, caller: Arc<Caller>, options: &QueryOptions) -> 
 
 pub async fn describe(query: &Query, caller: Arc<Caller>, options: &QueryOptions) -> Result<SchemaRef> {
     let resolved = Resolved::new(query, Arc::clone(&caller), options)?;
-    caller.services().runner.finish(async move { resolved.schema(&resolved.plan()?) }).await
+    caller.request.runner.finish(async move { resolved.schema(&resolved.plan()?) }).await
 }
 
 /// The last parts of the names that a statement uses as tables, in small letters.
@@ -190,7 +190,7 @@ impl Resolved {
         }
         let functions = if self.is_on_catalog { system::functions(caller) } else { functions::for_queries(caller) };
         let now = options.part.as_ref().and_then(Part::planned_at).unwrap_or(caller.now);
-        let mut session = engine::session(functions, &caller.services().runner, now);
+        let mut session = engine::session(functions, &caller.request.runner, now);
         if self.query.has_exact_numbers {
             session.config_mut().options_mut().sql_parser.parse_float_as_decimal = true;
             literals::keep_text(&mut query);

@@ -24,6 +24,7 @@ pub fn note_statement(statement: &Statement, state: &State, record: &mut Record)
             write.queries().flat_map(|query| &query.relations).chain([&write.table]).collect(),
             write.is_definition().then_some(&write.table),
         ),
+        Kind::Control(_) => (Vec::new(), None),
         Kind::Show(show) => (show.table().into_iter().collect(), None),
         Kind::Change(change) => (change.table().into_iter().collect(), change.new_name()),
     };
@@ -65,6 +66,8 @@ pub fn note_statement(statement: &Statement, state: &State, record: &mut Record)
 fn is_administrative(name: &str, state: &State, new: Option<&String>) -> bool {
     admin::WORDS.split_whitespace().any(|word| word == name)
         || cloakroom_tokens::Scheme::exists(name)
+        || state.queues.contains_key(name)
+        || state.resources.contains(name)
         || state.policy.principal(name).is_some()
         || state.api_keys.values().any(|key| key.name == name)
         || new.is_some_and(|new| new == name)

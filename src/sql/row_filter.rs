@@ -54,10 +54,8 @@ impl RowFilter {
             DFSchema::try_from_qualified_schema(TableReference::bare(spellings.of(&table.name)), schema)
         };
         let compile = || -> common::Result<Self> {
-            let (session, whole) = (
-                engine::session(functions::identity(caller), &caller.services().runner, caller.now),
-                qualified(&schema)?,
-            );
+            let (session, whole) =
+                (engine::session(functions::identity(caller), &caller.request.runner, caller.now), qualified(&schema)?);
             let plan = |expr| {
                 checked(session.create_logical_expr_from_sql_expr(ExprWithAlias { expr, alias: None }, &whole)?, &whole)
             };

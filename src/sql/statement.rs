@@ -8,7 +8,7 @@ use datafusion::sql::sqlparser::keywords::Keyword;
 use datafusion::sql::sqlparser::parser::{Parser, ParserError};
 use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan, Tokenizer};
 
-use super::admin::{self, Alteration, Show};
+use super::admin::{self, Alteration, Control, Show};
 use super::nesting::{check_breadth, check_depth, check_expansion, check_tokens};
 use super::row_rules::SystemColumn;
 use super::script::{Script, spell};
@@ -28,6 +28,7 @@ pub(super) enum Kind {
     Show(Show),
     Change(Box<Alteration>),
     Write(Box<Write>),
+    Control(Control),
 }
 
 /// Kept as tokens: what its names mean depends on who runs it, and when.
@@ -78,7 +79,18 @@ impl Statement {
     }
 
     pub fn changes(&self) -> bool {
-        matches!(&self.kind, Kind::Change(change) if !change.is_dry_run()) || matches!(self.kind, Kind::Write(_))
+        matches!(&self.kind, Kind::Change(change) if !change.is_dry_run())
+            || (matches!(self.kind, Kind::Write(_) | Kind::Control(_)) && self.chosen_queue().is_none())
+    }
+
+    /// Whether it waits in a queue.
+    pub fn is_job(&self) -> bool {
+        matches!(self.kind, Kind::Query(_) | Kind::Write(_) | Kind::Control(Control::Rotate(_)))
+    }
+
+    /// For `SET queue`.
+    pub fn chosen_queue(&self) -> Option<&Option<String>> {
+        if let Kind::Control(Control::SetQueue(name)) = &self.kind { Some(name) } else { None }
     }
 
     /// Whether its result is rows that a reader may want.
@@ -86,7 +98,7 @@ impl Statement {
         match &self.kind {
             Kind::Query(_) | Kind::Show(_) => true,
             Kind::Change(change) => matches!(**change, Alteration::CreateKey { .. } | Alteration::ApplyPolicy { .. }),
-            Kind::Write(_) => false,
+            Kind::Write(_) | Kind::Control(_) => false,
         }
     }
 

@@ -155,16 +155,17 @@ impl Tables {
         if !found.descriptor.is_some_and(|descriptor| descriptor.encrypted && descriptor.file_id == file.id) {
             return Err(Error::Tampered(found.name));
         }
-        let overrides = match &file.overrides {
-            Some(entry) => Overrides::open(
-                file,
-                &entry.path,
-                storage::read_small(&self.home.tables().join(&entry.path))?.as_deref(),
-                state,
-            )?,
-            None => Overrides::none(file),
-        };
-        Ok((found.file, Arc::new(overrides)))
+        Ok((found.file, Arc::new(self.open_overrides(file, state)?)))
+    }
+
+    pub fn open_overrides(&self, file: &StoredFile, state: &State) -> Result<Overrides> {
+        let Some(entry) = &file.overrides else { return Ok(Overrides::none(file)) };
+        Overrides::open(
+            file,
+            &entry.path,
+            storage::read_small(&self.home.tables().join(&entry.path))?.as_deref(),
+            state,
+        )
     }
 
     fn with_cache<T>(&self, table: &Table, state: &State, work: impl FnOnce(&mut Cached) -> T) -> T {

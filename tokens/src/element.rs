@@ -156,7 +156,17 @@ impl Element {
 
     /// For each value, bytes that are the same for its other spellings. They are empty for a value that is nobody's.
     pub fn identities(&self, values: &ArrayRef) -> Result<BinaryArray> {
-        let values = self.read_typed(values)?;
+        let values = match values.as_string_opt::<i32>().filter(|_| matches!(self.cipher, Cipher::Ranged(..))) {
+            Some(text) => {
+                let by_value =
+                    |text: &str| text.parse::<i128>().map_or_else(|_| text.to_owned(), |number| number.to_string());
+                self.read_typed(
+                    &(Arc::new(text.iter().map(|text| Some(by_value(text?.trim()))).collect::<StringArray>())
+                        as ArrayRef),
+                )?
+            }
+            None => self.read_typed(values)?,
+        };
         let bytes = match &self.cipher {
             Cipher::Ranged(..) if plain_type(values.data_type()).is_integer() && self.scheme.name() == "integer" => {
                 return to_bytes(&values);

@@ -16,7 +16,7 @@ use tokio::time::timeout;
 
 use super::{Answer, JSON};
 use crate::identity::{Peer, TokenScope};
-use crate::server::{BODY_BYTES, Shared};
+use crate::server::{BODY_BYTES, QUEUE_HEADER, Shared, in_queue};
 use crate::wire::{ARROW, Encoding, Problem};
 use crate::{Error, Fault, Session};
 
@@ -54,7 +54,10 @@ impl Call {
     }
 
     pub async fn session(&self, needed: TokenScope) -> Answer<Session> {
-        Ok(self.shared.authenticate(self.header(header::AUTHORIZATION), needed, &self.peer).await?)
+        Ok(in_queue(
+            self.shared.authenticate(self.header(header::AUTHORIZATION), needed, &self.peer).await?,
+            self.header(QUEUE_HEADER),
+        ))
     }
 
     pub fn query<T: DeserializeOwned>(&self) -> Answer<T> {

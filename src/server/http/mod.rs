@@ -16,6 +16,7 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use axum::{Json, Router};
 use call::Call;
+use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
 use serde::{Deserialize, Serialize};
@@ -53,6 +54,7 @@ pub fn router(shared: &Arc<Shared>) -> crate::Result<Router> {
         .routes(routes!(loads::begin))
         .routes(routes!(loads::write_part))
         .routes(routes!(loads::commit))
+        .routes(routes!(check))
         .routes(routes!(log_in))
         .routes(routes!(health))
         .routes(routes!(metrics))
@@ -142,6 +144,28 @@ async fn log_in(call: Call) -> Answer {
     json(&BearerToken { token, expires_in: call.shared.gateway.runner().limits.token_lifetime.as_secs() })
 }
 
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+#[schema(example = json!({"user": "ana", "resource": "vpn"}))]
+struct Question {
+    /// By default, whoever asks.
+    user: Option<String>,
+    resource: String,
+}
+
+#[derive(Serialize, ToSchema)]
+struct Verdict {
+    allowed: bool,
+}
+
+/// Whether a user may use a resource
+#[utoipa::path(post, path = "/v1/check", request_body = Question, responses((status = 200, description = "The answer", body = Verdict)))]
+async fn check(mut call: Call) -> Answer {
+    let session = call.session(TokenScope::Everything).await?;
+    let Question { user, resource } = serde_json::from_slice(&call.json().await?).map_err(crate::Error::from)?;
+    json(&Verdict { allowed: session.check(user.as_deref(), &resource).await? })
+}
+
 /// Whether the catalog can be read, and the audit log written
 #[utoipa::path(get, path = "/healthz", security(()), responses((status = 200, description = "Healthy", body = String, content_type = "text/plain")))]
 async fn health(State(shared): State<Arc<Shared>>) -> Answer {
@@ -164,6 +188,21 @@ async fn metrics(State(shared): State<Arc<Shared>>) -> Answer {
         gauge.set(value as i64);
         registry.register(name, help, gauge);
     }
+    let [ages, failing, running, waiting]: [Family<[(&str, String); 1], Gauge>; 4] = Default::default();
+    let (services, now) = (&shared.gateway.0.services, chrono::Utc::now().timestamp());
+    // The library writes a label's value as it is.
+    let label = |name, value: &str| [(name, value.replace('\\', "\\\\").replace('"', "\\\""))];
+    for source in services.tables.catalog.last_seen().sources.values().filter(|source| source.max_staleness.is_some()) {
+        ages.get_or_create(&label("source", &source.name)).set(now - source.synced.unwrap_or(0));
+        failing.get_or_create(&label("source", &source.name)).set(source.failure.is_some().into());
+    }
+    for job in services.jobs.list() {
+        if job.is_waiting { &waiting } else { &running }.get_or_create(&label("queue", &job.queue)).inc();
+    }
+    registry.register("sync_age_seconds", "Since a source was last known to be current", ages);
+    registry.register("sync_failing", "Whether the last read of a source failed", failing);
+    registry.register("jobs_running", "Jobs that run in a queue", running);
+    registry.register("jobs_waiting", "Jobs that wait in a queue", waiting);
     prometheus_client::encoding::text::encode(&mut text, &registry)
         .map_err(|error| crate::Error::Io(std::io::Error::other(error)))?;
     Ok(answer("application/openmetrics-text; version=1.0.0; charset=utf-8", text))

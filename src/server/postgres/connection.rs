@@ -350,7 +350,10 @@ impl<'a> Connection<'a> {
             Command::Timeout(timeout) => self.statement_timeout = *timeout,
             Command::Deallocate(Some(name)) => drop(self.statements.remove(name).ok_or_else(no_statement)?),
             Command::Deallocate(None) => self.statements.clear(),
-            Command::Discard => (self.statements, self.statement_timeout) = Default::default(),
+            Command::Discard => {
+                (self.statements, self.statement_timeout) = Default::default();
+                self.session.set_queue(None);
+            }
             Command::Savepoint | Command::Show(..) | Command::Nothing(_) => {}
         }
         Ok(match command {

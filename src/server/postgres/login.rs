@@ -1,4 +1,4 @@
-//! From a new connection to a session: TLS, the startup message, and SCRAM.
+//! From a new connection to a session: TLS, the startup message, and the password.
 
 use std::io;
 
@@ -16,7 +16,7 @@ use tokio_rustls::TlsAcceptor;
 use super::socket::Socket;
 use super::{Canceller, Failure, Handled};
 use crate::Session;
-use crate::identity::Peer;
+use crate::identity::{Identity, Peer};
 use crate::server::Shared;
 
 /// `None` if the client was refused, or only came to cancel a statement.
@@ -61,26 +61,17 @@ async fn log_in<'a>(
             extensions,
         )))?;
     }
-    let (logins, mut scram) = (&shared.gateway.0.logins, ScramServerAuth::new());
-    // Some kinds of certificate have no hash to bind to.
-    let binds = shared.tls.as_ref().is_some_and(|tls| scram.configure_certificate(&tls.chain_pem).is_ok());
-    let methods =
-        binds.then_some(SCRAM_SHA_256_PLUS_METHOD).into_iter().chain([SCRAM_SHA_256_METHOD]).map(String::from);
-    let first = exchange(socket, Authentication::SASL(methods.collect()))
-        .await?
-        .into_sasl_initial_response()
-        .map_err(|_| unexpected())?;
-    let (challenge, secret) = logins.begin_scram(startup.parameters.get("user").map_or("", String::as_str)).await?;
-    let (ours, scram) =
-        scram.on_client_first_message_with_secret(&first.data.unwrap_or_default(), secret).map_err(|_| unexpected())?;
-    let last = exchange(socket, Authentication::SASLContinue(ours.into()))
-        .await?
-        .into_sasl_response()
-        .map_err(|_| unexpected())?;
-    let proof = scram.on_client_final_message(&last.data).ok().filter(|answer| answer.starts_with("v="));
-    let session = shared.gateway.session(logins.finish_scram(&challenge, proof.is_some(), peer)?, peer.client.clone());
+    let (logins, user) = (&shared.gateway.0.logins, startup.parameters.get("user").map_or("", String::as_str));
+    // The same way for every user, or it would tell who is in the directory.
+    let identity = if logins.needs_passwords_themselves().await? {
+        let answer =
+            exchange(socket, Authentication::CleartextPassword).await?.into_password().map_err(|_| unexpected())?;
+        logins.by_password(user, &zeroize::Zeroizing::new(answer.password), peer).await?
+    } else {
+        by_scram(shared, socket, user, peer).await?
+    };
+    let session = shared.gateway.session(identity, peer.client.clone());
     socket.context.authentication_in_progress = false;
-    socket.send(Backend::Authentication(Authentication::SASLFinal(proof.unwrap_or_default().into())))?;
     socket.send(Backend::Authentication(Authentication::Ok))?;
     for (name, value) in crate::sql::REPORTED_SETTINGS {
         socket.send(Backend::ParameterStatus(ParameterStatus::new(name.into(), value.into())))?;
@@ -90,6 +81,29 @@ async fn log_in<'a>(
     Ok((session, canceller))
 }
 
+async fn by_scram(shared: &Shared, socket: &mut Socket, user: &str, peer: &Peer) -> Handled<Identity> {
+    let (logins, mut scram) = (&shared.gateway.0.logins, ScramServerAuth::new());
+    // Some kinds of certificate have no hash to bind to.
+    let binds = shared.tls.as_ref().is_some_and(|tls| scram.configure_certificate(&tls.chain_pem).is_ok());
+    let methods =
+        binds.then_some(SCRAM_SHA_256_PLUS_METHOD).into_iter().chain([SCRAM_SHA_256_METHOD]).map(String::from);
+    let first = exchange(socket, Authentication::SASL(methods.collect()))
+        .await?
+        .into_sasl_initial_response()
+        .map_err(|_| unexpected())?;
+    let (challenge, secret) = logins.begin_scram(user).await?;
+    let (ours, scram) =
+        scram.on_client_first_message_with_secret(&first.data.unwrap_or_default(), secret).map_err(|_| unexpected())?;
+    let last = exchange(socket, Authentication::SASLContinue(ours.into()))
+        .await?
+        .into_sasl_response()
+        .map_err(|_| unexpected())?;
+    let proof = scram.on_client_final_message(&last.data).ok().filter(|answer| answer.starts_with("v="));
+    let identity = logins.finish_scram(&challenge, proof.is_some(), peer)?;
+    socket.send(Backend::Authentication(Authentication::SASLFinal(proof.unwrap_or_default().into())))?;
+    Ok(identity)
+}
+
 async fn exchange(socket: &mut Socket, request: Authentication) -> Handled<PasswordMessageFamily> {
     socket.send(Backend::Authentication(request))?;
     socket.flush().await?;
@@ -97,5 +111,5 @@ async fn exchange(socket: &mut Socket, request: Authentication) -> Handled<Passw
 }
 
 fn unexpected() -> Failure {
-    Failure::Fatal("08P01", "the login did not follow SCRAM-SHA-256".into())
+    Failure::Fatal("08P01", "the login did not follow the method that was asked for".into())
 }

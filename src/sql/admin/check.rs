@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use cloakroom_formats::Selection;
-use cloakroom_policies::{Access, Effect, Grant, PrincipalKind, Privilege, Scope};
+use cloakroom_policies::{Access, Effect, Grant, Privilege, Scope};
 use cloakroom_tokens::Mask;
 
 use super::elements::columns_of;
@@ -21,7 +21,9 @@ const MOST_USERS_TRIED: usize = 20;
 
 pub fn problems(caller: &Arc<Caller>) -> Result<Vec<Row<3>>> {
     let (state, mut holders, mut found) = (&caller.state, BTreeMap::<&str, Vec<_>>::new(), Vec::new());
-    for user in state.policy.principals().filter(|user| user.kind == PrincipalKind::User && !user.disabled) {
+    for user in
+        state.policy.principals().filter(|user| state.policy.active_user(&user.name, caller.now.timestamp()).is_some())
+    {
         let subject = caller.acting_for(Some(&user.name))?;
         state
             .policy
@@ -113,7 +115,9 @@ pub fn damaged_grants(caller: &Arc<Caller>) -> Vec<String> {
             has_column && grant.key.row_filter.iter().all(is_valid)
         }),
         Scope::Element(name) => state.elements.contains_key(name),
-        _ => true,
+        Scope::Resource(name) => state.resources.contains(name),
+        Scope::Queue(name) => state.queues.contains_key(name),
+        Scope::Everything => true,
     };
     let grants = state
         .policy
@@ -121,7 +125,7 @@ pub fn damaged_grants(caller: &Arc<Caller>) -> Vec<String> {
         .filter(|grant| !is_whole(grant))
         .map(|grant| format!("{} does not fit what it names", spell_grant(grant, true)));
     let memberships = state.policy.principals().flat_map(|member| {
-        let missing = member.roles.iter().filter(|role| state.policy.principal(role).is_none());
+        let missing = member.all_roles().filter(|role| state.policy.principal(role).is_none());
         missing.map(|role| format!("{} holds the role {role}, which does not exist", member.name))
     });
     grants.chain(memberships).collect()

@@ -29,10 +29,9 @@ pub fn access(caller: &Arc<Caller>, table: &str, user: Option<&str>) -> Result<R
     } else {
         caller.table(table)?.0
     };
+    let chain_to = caller.state.policy.chains(&subject.name);
     let row = |column: Option<&str>, shown_as: &str, grant: Option<&Grant<Mask>>| -> Row<4> {
-        let via = grant
-            .and_then(|grant| caller.state.policy.chain(&subject.name, &grant.key.grantee))
-            .map(|chain| chain.join(" > "));
+        let via = grant.and_then(|grant| chain_to(&grant.key.grantee)).map(|chain| chain.join(" > "));
         [column.map(str::to_owned), Some(shown_as.to_owned()), grant.map(|grant| spell_grant(grant, in_full)), via]
     };
     let live = |privilege| {

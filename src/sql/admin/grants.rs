@@ -96,6 +96,16 @@ pub fn change(
 fn check_form(effect: Option<Effect>, privilege: Privilege, on: &Object, terms: &Terms) -> Result<()> {
     let has_columns = matches!(on, Object::Table { columns, .. } if !columns.is_empty());
     match (privilege, on) {
+        (Privilege::Use | Privilege::Check, _) | (_, Object::Resource(_))
+            if !matches!((privilege, on), (Privilege::Use | Privilege::Check, Object::Resource(_))) =>
+        {
+            refuse!("USE and CHECK are on a RESOURCE, and nothing else is")
+        }
+        (Privilege::Submit | Privilege::Administer, _) | (_, Object::Queue(_))
+            if !matches!((privilege, on), (Privilege::Submit | Privilege::Administer, Object::Queue(_))) =>
+        {
+            refuse!("SUBMIT and ADMINISTER are on a QUEUE, and nothing else is")
+        }
         (Privilege::Select, Object::Table { .. }) if has_columns && effect == Some(Effect::Grant) => {
             refuse!("SELECT is granted on a whole table; hide columns with DENY SELECT ON table (column)")
         }
@@ -124,10 +134,14 @@ fn check_form(effect: Option<Effect>, privilege: Privilege, on: &Object, terms: 
     }
 }
 
-fn scopes(caller: &Caller, on: &Object) -> Result<Vec<Scope>> {
+pub fn scopes(caller: &Caller, on: &Object) -> Result<Vec<Scope>> {
     Ok(match on {
         Object::Everything => vec![Scope::Everything],
         Object::Element(name) => vec![Scope::Element(caller.state.definition(name)?.name.clone())],
+        Object::Resource(name) if caller.state.resources.contains(name) => vec![Scope::Resource(name.clone())],
+        Object::Queue(name) if caller.state.queues.contains_key(name) => vec![Scope::Queue(name.clone())],
+        Object::Resource(name) => refuse!("there is no resource {name:?}"),
+        Object::Queue(name) => refuse!("there is no queue {name:?}"),
         Object::Table { name, columns } => {
             let paths = Paths::of(&table(caller, name)?.layout.schema);
             let resolve = |column: &Vec<String>| {

@@ -8,6 +8,8 @@ mod keys;
 mod parse;
 mod policy;
 mod principals;
+mod queues;
+mod reach;
 mod show;
 mod xacml;
 
@@ -15,9 +17,10 @@ use std::sync::Arc;
 
 use arrow::datatypes::SchemaRef;
 pub use check::damaged_grants;
-use cloakroom_policies::{Effect, PrincipalKind, Privilege};
+use cloakroom_policies::{Effect, PrincipalKind, Privilege, Scope};
 use cloakroom_tokens::Mask;
 pub(super) use parse::{WORDS, parse, starts_statement};
+pub use queues::{choose_queue, control};
 pub use show::show;
 use zeroize::Zeroizing;
 
@@ -32,6 +35,12 @@ pub enum Show {
     Elements,
     ApiKeys,
     Keys,
+    Sources,
+    Resources,
+    Queues(Option<String>),
+    Jobs(Option<String>),
+    AccessFor(String),
+    AccessTo(Object),
     Access { table: String, user: Option<String> },
     Policy,
     Xacml { tables_only: bool },
@@ -40,7 +49,26 @@ pub enum Show {
     Grants { of: Option<String> },
 }
 
+/// It concerns a connection or a gateway's jobs, or is a job that takes many commits.
+pub enum Control {
+    SetQueue(Option<String>),
+    Kill(u64),
+    Priority(u64, i8),
+    /// An element, or else the files.
+    Rotate(Option<String>),
+}
+
 pub enum Alteration {
+    CreateResource {
+        name: String,
+        if_absent: bool,
+    },
+    Queue {
+        name: String,
+        options: Options,
+        is_new: bool,
+        if_absent: bool,
+    },
     Create {
         kind: PrincipalKind,
         name: String,
@@ -98,6 +126,8 @@ pub enum Droppable {
     Element,
     ApiKey,
     Xacml,
+    Resource,
+    Queue,
     /// With the kind that the statement names.
     Table(&'static str),
 }
@@ -117,6 +147,8 @@ pub struct Settings {
 pub enum Object {
     Everything,
     Element(String),
+    Resource(String),
+    Queue(String),
     Table { name: String, columns: Vec<Vec<String>> },
 }
 
@@ -151,7 +183,11 @@ impl Alteration {
     /// The name of what it creates.
     pub fn new_name(&self) -> Option<&String> {
         match self {
-            Self::Create { name, .. } | Self::CreateElement { name, .. } | Self::CreateKey { name, .. } => Some(name),
+            Self::CreateResource { name, .. }
+            | Self::Queue { name, is_new: true, .. }
+            | Self::Create { name, .. }
+            | Self::CreateElement { name, .. }
+            | Self::CreateKey { name, .. } => Some(name),
             _ => None,
         }
     }
@@ -205,6 +241,17 @@ fn decide(alteration: &Alteration, caller: &Arc<Caller>, result: &mut Option<Row
             elements::create(state, name, scheme, options, *if_absent, *audits_values)
         }
         Alteration::AuditValues { element, is_on } => elements::audit_values(state, element, *is_on),
+        Alteration::CreateResource { name, if_absent } => match state.resources.contains(name) {
+            true if *if_absent => Ok((Vec::new(), format!("the resource {name} exists already"))),
+            true => refuse!("there is a resource {name} already"),
+            false => Ok((
+                vec![Change::Put(Record::Resource(crate::names::new_name("a resource", name)?))],
+                format!("created the resource {name}"),
+            )),
+        },
+        Alteration::Queue { name, options, is_new, if_absent } => {
+            queues::define(state, name, options, *is_new, *if_absent)
+        }
         Alteration::CreateKey { name, user, until } => keys::create(state, name, user, *until, result),
         Alteration::Privileges { effect, privileges, on, grantees, terms } => {
             grants::change(caller, *effect, privileges, on, grantees, terms)
@@ -217,6 +264,8 @@ fn decide(alteration: &Alteration, caller: &Arc<Caller>, result: &mut Option<Row
                 Droppable::Element => state.elements.contains_key(name),
                 Droppable::ApiKey => state.api_keys.values().any(|key| key.name == *name),
                 Droppable::Xacml => state.policy.xacml.contains_key(name),
+                Droppable::Resource => state.resources.contains(name),
+                Droppable::Queue => state.queues.contains_key(name),
                 Droppable::Table(_) => state.tables.contains_key(name),
             };
             match what {
@@ -225,6 +274,18 @@ fn decide(alteration: &Alteration, caller: &Arc<Caller>, result: &mut Option<Row
                 Droppable::Element => elements::drop(state, name),
                 Droppable::ApiKey => keys::drop(state, name),
                 Droppable::Xacml => xacml::detach(state, name),
+                Droppable::Resource | Droppable::Queue if !exists => {
+                    refuse!("there is no resource or queue {name:?} to drop")
+                }
+                Droppable::Queue if name == crate::catalog::DEFAULT_QUEUE => refuse!("the queue {name} is built in"),
+                Droppable::Resource => Ok((
+                    with_grants(state, &Scope::Resource(name.clone()), RecordId::Resource(name.clone())),
+                    format!("dropped the resource {name}"),
+                )),
+                Droppable::Queue => Ok((
+                    with_grants(state, &Scope::Queue(name.clone()), RecordId::Queue(name.clone())),
+                    format!("dropped the queue {name}"),
+                )),
                 Droppable::Table(kind) => drop_table(caller, kind, name),
             }
         }
@@ -262,11 +323,20 @@ fn drop_table(caller: &Caller, kind: &str, name: &str) -> Result<Decided> {
     } else if let Some(view) = caller.state.dependents(name).next() {
         refuse!("{} uses {name}; drop that first", caller.name_of_view(view));
     }
-    let grants = caller.state.policy.grants().filter(|grant| grant.key.scope.is_in_table(name));
-    let records = grants.map(|grant| RecordId::Grant(grant.clone())).chain([RecordId::Table(name.to_owned())]);
+    let removals = with_grants(
+        &caller.state,
+        &Scope::Table { name: name.to_owned(), path: Vec::new() },
+        RecordId::Table(name.to_owned()),
+    );
     // Statements that are reading it go on, but its tickets are void.
     let remains = Record::Dropped(Arc::new(Table { oldest_version: u64::MAX, ..Table::clone(&table) }));
-    Ok((records.map(Change::Remove).chain([Change::Put(remains)]).collect(), format!("dropped the {kind} {name}")))
+    Ok(([removals, vec![Change::Put(remains)]].concat(), format!("dropped the {kind} {name}")))
+}
+
+/// Removes a record, and the grants on it.
+fn with_grants(state: &State, on: &Scope, record: RecordId) -> Vec<Change> {
+    let grants = state.policy.grants().filter(|grant| on.contains(&grant.key.scope));
+    grants.map(|grant| RecordId::Grant(grant.clone())).chain([record]).map(Change::Remove).collect()
 }
 
 fn require_administrator(caller: &Caller) -> Result<()> {

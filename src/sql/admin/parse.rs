@@ -7,13 +7,14 @@ use datafusion::sql::sqlparser::parser::{Parser, ParserError};
 use datafusion::sql::sqlparser::tokenizer::Token;
 use zeroize::Zeroizing;
 
-use super::{Alteration, Droppable, Object, Options, Settings, Show, Terms};
+use super::{Alteration, Control, Droppable, Object, Options, Settings, Show, Terms};
+use crate::names::PRIVILEGE_WORDS;
 use crate::sql::nesting::check_depth;
 use crate::sql::script::spell;
 use crate::sql::statement::Kind;
 use crate::sql::words::{Parsed, Words};
 
-const PRIVILEGES: [(&str, Privilege); 11] = [
+const PRIVILEGES: [(&str, Privilege); 15] = [
     ("select", Privilege::Select),
     ("reveal", Privilege::Reveal),
     ("tokenize", Privilege::Tokenize),
@@ -25,22 +26,22 @@ const PRIVILEGES: [(&str, Privilege); 11] = [
     ("create", Privilege::Create),
     ("alter", Privilege::Alter),
     ("drop", Privilege::Drop),
+    ("use", Privilege::Use),
+    ("check", Privilege::Check),
+    ("submit", Privilege::Submit),
+    ("administer", Privilege::Administer),
 ];
 
 /// Our keywords that may not be the parser's.
 pub const WORDS: &str = "admin age api audit bucket disable element elements enable grants hash keys lookup masked quota redact \
-                         reveal roles shift tokenize unlimited until users access dry protected run ttl xacml _acl _expires";
-
-/// Words that would be read as privileges, now or in a later release, so no role may have them as its name.
-pub const PRIVILEGE_WORDS: [&str; 14] = [
-    "select", "reveal", "tokenize", "lookup", "admin", "insert", "update", "delete", "create", "alter", "drop", "all",
-    "role", "deny",
-];
+                         reveal roles shift tokenize unlimited until users access dry protected run ttl xacml \
+                         administer concurrency files job jobs memory priority queue queues resource resources rotate sources submit weight _acl _expires";
 
 pub fn starts_statement(opening: &str) -> bool {
     let starts = "grant,deny,revoke,show,describe,desc,alter user,alter element,explain access,apply policy,check policy,import xacml,create user,\
                   create role,create element,create api,drop user,drop role,drop element,drop api,drop table,drop view,\
-                  drop materialized view,drop xacml";
+                  drop materialized view,drop xacml,create resource,drop resource,create queue,alter queue,drop queue,set queue,reset queue,\
+                  kill job,alter job,rotate";
     starts.split(',').any(|start| opening.strip_prefix(start).is_some_and(|rest| rest.starts_with(' ')))
 }
 
@@ -61,6 +62,23 @@ pub fn parse(parser: &mut Parser) -> Parsed<Kind> {
         "import" => Alteration::ImportXacml(
             words.expect("xacml").and_then(|()| words.text("XML in single quotes"))?.to_string(),
         ),
+        "set" | "reset" | "kill" | "rotate" => {
+            words.0.prev_token();
+            return words.control().map(Kind::Control);
+        }
+        "alter" if words.take("job") => {
+            let id = words.number("a job's number")?;
+            let (_optional, _) = (words.take("set"), words.expect("priority")?);
+            let (is_negative, expected) = (words.0.consume_token(&Token::Minus), "a priority from -100 to 100");
+            let priority = Some(words.number::<i8>(expected)?)
+                .filter(|size| *size <= 100)
+                .map_or_else(|| words.expected(expected), Ok)?;
+            return Ok(Kind::Control(Control::Priority(id, if is_negative { -priority } else { priority })));
+        }
+        "alter" if words.take("queue") => {
+            let (name, _optional) = (words.name()?, words.take("set") || words.take("with"));
+            Alteration::Queue { name, options: words.options()?, is_new: false, if_absent: false }
+        }
         "create" => words.create()?,
         "alter" if words.take("element") => {
             let element = words.name()?;
@@ -81,6 +99,31 @@ pub fn parse(parser: &mut Parser) -> Parsed<Kind> {
 }
 
 impl Words<'_, '_> {
+    fn control(&mut self) -> Parsed<Control> {
+        Ok(match () {
+            _ if self.take("reset queue") => Control::SetQueue(None),
+            _ if self.take("set queue") => {
+                let _optional = self.0.consume_token(&Token::Eq) || self.take("to");
+                Control::SetQueue(if self.take("default") { None } else { Some(self.name()?) })
+            }
+            _ if self.take("kill job") => Control::Kill(self.number("a job's number")?),
+            _ if self.take("rotate element") => Control::Rotate(Some(self.name()?)),
+            _ => self.expect("rotate files").map(|()| Control::Rotate(None))?,
+        })
+    }
+
+    /// A table may have the name of one of the kinds.
+    fn object(&mut self) -> Parsed<Object> {
+        let is_kind = matches!(self.0.peek_nth_token(1).token, Token::Word(_))
+            && !matches!(self.word_at(1).as_deref(), Some("to" | "from"));
+        Ok(match () {
+            _ if is_kind && self.take("element") => Object::Element(self.name()?),
+            _ if is_kind && self.take("resource") => Object::Resource(self.name()?),
+            _ if is_kind && self.take("queue") => Object::Queue(self.name()?),
+            _ => Object::Table { name: self.table()?, columns: self.columns()? },
+        })
+    }
+
     fn show(&mut self) -> Parsed<Show> {
         Ok(match () {
             _ if self.take("tables") => Show::Tables,
@@ -88,13 +131,20 @@ impl Words<'_, '_> {
             _ if self.take("policy as xacml") => Show::Xacml { tables_only: self.take("tables only") },
             _ if self.take("policy") => Show::Policy,
             _ if self.take("api keys") => Show::ApiKeys,
+            _ if self.take("sources") => Show::Sources,
+            _ if self.take("resources") => Show::Resources,
+            _ if self.take("queues") => Show::Queues(None),
+            _ if self.take("queue") => Show::Queues(Some(self.name()?)),
+            _ if self.take("jobs") => Show::Jobs(self.take("in").then(|| self.name()).transpose()?),
+            _ if self.take("access for") => Show::AccessFor(self.name()?),
+            _ if self.take("access to") => Show::AccessTo(self.object()?),
             _ if self.take("keys") => Show::Keys,
             _ if self.take("users") => Show::Principals(PrincipalKind::User),
             _ if self.take("roles") => Show::Principals(PrincipalKind::Role),
             _ if self.take("columns from") => Show::Columns(self.table()?),
             _ if self.take("grants") => Show::Grants { of: self.take("for").then(|| self.name()).transpose()? },
             _ => {
-                return self.expected("TABLES, COLUMNS FROM, ELEMENTS, USERS, ROLES, KEYS, API KEYS, GRANTS or POLICY");
+                return self.expected("TABLES, COLUMNS FROM, ELEMENTS, USERS, ROLES, KEYS, API KEYS, GRANTS, ACCESS, POLICY, RESOURCES, SOURCES, QUEUES or JOBS");
             }
         })
     }
@@ -112,6 +162,16 @@ impl Words<'_, '_> {
         let (what, if_absent, name) = (self.next_word()?, self.take("if not exists"), self.name()?);
         Ok(match what.as_str() {
             "user" => Alteration::Create { kind: PrincipalKind::User, name, settings: self.settings()?, if_absent },
+            "resource" => Alteration::CreateResource { name, if_absent },
+            "queue" => {
+                let has_options = self.take("with") || self.0.peek_token().token == Token::LParen;
+                Alteration::Queue {
+                    name,
+                    options: if has_options { self.options()? } else { Options::new() },
+                    is_new: true,
+                    if_absent,
+                }
+            }
             "role" => Alteration::Create { kind: PrincipalKind::Role, name, settings: Settings::default(), if_absent },
             _ => {
                 self.expect("as")?;
@@ -133,6 +193,8 @@ impl Words<'_, '_> {
             "user" => Droppable::Principal(PrincipalKind::User),
             "role" => Droppable::Principal(PrincipalKind::Role),
             "element" => Droppable::Element,
+            "resource" => Droppable::Resource,
+            "queue" => Droppable::Queue,
             "api" => self.expect("key").map(|()| Droppable::ApiKey)?,
             "xacml" => {
                 return Ok(Alteration::Drop {
@@ -230,14 +292,10 @@ impl Words<'_, '_> {
         let privileges = self.list(|words| match PRIVILEGES.iter().find(|(word, _)| words.take(word)) {
             Some((_, privilege)) => Ok(*privilege),
             None => {
-                words.expected("SELECT, REVEAL, TOKENIZE, LOOKUP, INSERT, UPDATE, DELETE, ALTER, DROP, CREATE or ADMIN")
+                words.expected("SELECT, REVEAL, TOKENIZE, LOOKUP, INSERT, UPDATE, DELETE, ALTER, DROP, CREATE, ADMIN, USE, CHECK, SUBMIT or ADMINISTER")
             }
         })?;
-        let on = match () {
-            _ if self.take("on element") => Object::Element(self.name()?),
-            _ if self.take("on") => Object::Table { name: self.table()?, columns: self.columns()? },
-            _ => Object::Everything,
-        };
+        let on = if self.take("on") { self.object()? } else { Object::Everything };
         self.expect(preposition)?;
         let grantees = self.list(Self::name)?;
         Ok(Alteration::Privileges { effect, privileges, on, grantees, terms: Terms { lifts_denial, ..self.terms()? } })

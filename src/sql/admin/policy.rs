@@ -18,7 +18,8 @@ use crate::sql::statement::Kind;
 use crate::sql::{Caller, Request, Rows, Statement};
 
 pub fn export(state: &State) -> Vec<String> {
-    let of_kind = |kind| state.policy.principals().filter(move |principal| principal.kind == kind);
+    let of_kind =
+        |kind| state.policy.principals().filter(move |principal| principal.kind == kind && principal.origin.is_none());
     let user = |user: &Principal| {
         let attributes: Vec<String> = user
             .attributes
@@ -50,11 +51,31 @@ pub fn export(state: &State) -> Vec<String> {
 }
 
 /// Unless `in_full`, without what could tell of hidden columns.
-pub fn spell_grant(Grant { key, mask, until }: &Grant<Mask>, in_full: bool) -> String {
-    let mut line = format!("{:?} {:?}", key.effect, key.privilege).to_uppercase();
+pub fn spell_grant(grant: &Grant<Mask>, in_full: bool) -> String {
+    let Grant { key, mask, until } = grant;
+    let mut line = format!(
+        "{} {} TO {}",
+        format!("{:?}", key.effect).to_uppercase(),
+        spell_access(grant),
+        quoted_name(&key.grantee)
+    );
+    line.extend(key.row_filter.iter().map(|filter| format!(" WHERE {}", if in_full { filter } else { "…" })));
+    line.extend(mask.iter().map(|mask| match mask {
+        Mask::Shift { days, by } if in_full => format!(" MASKED WITH shift({days}, BY {})", quoted_name(by)),
+        other => format!(" MASKED WITH {}", mask_name(other)),
+    }));
+    line.extend(until.and_then(moment).map(|until| format!(" UNTIL '{until}'")));
+    line
+}
+
+/// The privilege, and what it is on.
+fn spell_access(Grant { key, .. }: &Grant<Mask>) -> String {
+    let mut line = format!("{:?}", key.privilege).to_uppercase();
     match &key.scope {
         Scope::Everything => {}
         Scope::Element(name) => line += &format!(" ON ELEMENT {}", quoted_name(name)),
+        Scope::Resource(name) => line += &format!(" ON RESOURCE {}", quoted_name(name)),
+        Scope::Queue(name) => line += &format!(" ON QUEUE {}", quoted_name(name)),
         Scope::Table { name, path } => {
             line += &format!(" ON {}", quoted_name(name));
             line.extend(
@@ -63,13 +84,6 @@ pub fn spell_grant(Grant { key, mask, until }: &Grant<Mask>, in_full: bool) -> S
             );
         }
     }
-    line += &format!(" TO {}", quoted_name(&key.grantee));
-    line.extend(key.row_filter.iter().map(|filter| format!(" WHERE {}", if in_full { filter } else { "…" })));
-    line.extend(mask.iter().map(|mask| match mask {
-        Mask::Shift { days, by } if in_full => format!(" MASKED WITH shift({days}, BY {})", quoted_name(by)),
-        other => format!(" MASKED WITH {}", mask_name(other)),
-    }));
-    line.extend(until.and_then(moment).map(|until| format!(" UNTIL '{until}'")));
     line
 }
 
@@ -83,7 +97,7 @@ pub fn apply(caller: &Arc<Caller>, script: &str, result: &mut Option<Rows>) -> R
     }
     let mut changes = Vec::new();
     for gone in before.policy.principals().filter(|old| after.policy.principal(&old.name).is_none()) {
-        principals::require_no_acl(before, &gone.name)?;
+        before.require_no_acl(&gone.name)?;
         changes.push(Change::Remove(RecordId::Principal(gone.name.clone())));
     }
     let changed = after.policy.principals().filter(|new| before.policy.principal(&new.name) != Some(new));
@@ -121,6 +135,10 @@ pub fn shown(differences: Vec<Row<3>>) -> Result<Rows> {
 fn build(caller: &Arc<Caller>, script: &str) -> Result<State> {
     let mut draft = State::clone(&caller.state);
     draft.policy = Default::default();
+    draft.policy.sources.clone_from(&caller.state.policy.sources);
+    for synced in caller.state.policy.principals().filter(|principal| principal.origin.is_some()) {
+        draft.policy.put_principal(Principal { roles: BTreeSet::new(), ..synced.clone() });
+    }
     let users: BTreeMap<&String, &Principal> = caller
         .state
         .policy
@@ -209,6 +227,10 @@ fn abilities(state: &State, user: &str, now: i64) -> BTreeSet<String> {
         };
         all.extend(holds.map(|what| format!("{what} ON ELEMENT {element}")));
     }
+    let elsewhere = access.grants().filter(|Grant { key, .. }| {
+        matches!(key.scope, Scope::Resource(_) | Scope::Queue(_)) && access.holds(key.privilege, &key.scope, false)
+    });
+    all.extend(elsewhere.map(spell_access));
     // When a grant ends is part of what it gives.
     let timed = access.grants().filter(|grant| grant.until.is_some());
     all.extend(timed.map(|grant| spell_grant(grant, true)));

@@ -1,25 +1,19 @@
-use std::sync::Arc;
-
 use cloakroom_policies::{Principal, PrincipalKind};
 
-use super::parse::PRIVILEGE_WORDS;
 use super::{Decided, Settings};
-use crate::catalog::{Change, Record, RecordId, State, Table};
+use crate::catalog::{Change, Record, State};
 use crate::error::refuse;
-use crate::identity::{OPERATOR, hash_password};
-use crate::names::new_name;
+use crate::identity::hash_password;
+use crate::names::new_principal_name;
 use crate::{Error, Result};
 
 pub fn create(state: &State, kind: PrincipalKind, name: &str, settings: &Settings, if_absent: bool) -> Result<Decided> {
-    let name = new_name("a user or a role", name)?;
+    let name = new_principal_name(kind, name)?;
     match state.policy.principal(&name) {
         Some(existing) if existing.kind == kind && if_absent => {
             return Ok((Vec::new(), format!("the {} {name} exists already", noun(kind))));
         }
         Some(existing) => refuse!("there is a {} {name} already", noun(existing.kind)),
-        None if name == OPERATOR || (kind == PrincipalKind::Role && PRIVILEGE_WORDS.contains(&name.as_str())) => {
-            refuse!("{name} is a reserved word, and cannot name a {}", noun(kind))
-        }
         None => {}
     }
     Ok((vec![put(with_settings(Principal::new(&name, kind), settings)?)], format!("created the {} {name}", noun(kind))))
@@ -35,35 +29,13 @@ pub fn alter(state: &State, name: &str, settings: &Settings) -> Result<Decided> 
     ))
 }
 
-/// Its grants, keys, memberships and ownerships go too, so that a later namesake inherits nothing.
 pub fn drop(state: &State, kind: PrincipalKind, name: &str) -> Result<Decided> {
-    find(state, name, Some(kind))?;
-    require_no_acl(state, name)?;
-    let grants = state.policy.grants_to(name).map(|grant| RecordId::Grant(grant.clone()));
-    let mut changes: Vec<Change> = grants.chain([RecordId::Principal(name.to_owned())]).map(Change::Remove).collect();
-    let keys = state.api_keys.values().filter(|key| key.user == name);
-    changes.extend(keys.map(|key| Change::Remove(RecordId::ApiKey(key.id.clone()))));
-    let owned = state.tables.values().filter(|table| table.owner.as_deref() == Some(name));
-    changes.extend(owned.map(|table| {
-        Change::Put(Record::Table(Arc::new(Table { owner: Some(String::new()), ..Table::clone(table) })))
-    }));
-    for mut member in state.policy.principals().filter(|member| member.roles.contains(name)).cloned() {
-        member.roles.remove(name);
-        changes.push(put(member));
+    if let Some(origin) = find(state, name, Some(kind))?.origin.as_ref().filter(|origin| {
+        origin.is_active && state.sources.get(&origin.source).is_some_and(|source| source.kind != "oidc")
+    }) {
+        refuse!("{name} belongs to the source {}, and would come back; remove it there", origin.source);
     }
-    Ok((changes, format!("dropped the {} {name}", noun(kind))))
-}
-
-/// A later namesake would see those rows.
-pub fn require_no_acl(state: &State, name: &str) -> Result<()> {
-    let names_it = |table: &&Arc<Table>| {
-        table.files().iter().flat_map(|file| &file.overrides).any(|overrides| overrides.roles.contains(name))
-    };
-    state
-        .tables
-        .values()
-        .find(names_it)
-        .map_or(Ok(()), |table| refuse!("an _acl in {} names {name}; change that first", table.name))
+    Ok((state.without_principal(name)?, format!("dropped the {} {name}", noun(kind))))
 }
 
 pub fn assign(state: &State, roles: &[String], members: &[String], give: bool) -> Result<Decided> {
@@ -76,6 +48,13 @@ pub fn assign(state: &State, roles: &[String], members: &[String], give: bool) -
                 refuse!("{role} holds {name}, so {name} cannot hold {role}");
             } else if give {
                 member.roles.insert(role.clone());
+            } else if let Some(origin) =
+                member.origin.as_ref().filter(|origin| origin.roles.contains(role) && !member.roles.contains(role))
+            {
+                refuse!(
+                    "{name} holds {role} through the source {}; change it there, or DENY what it gives",
+                    origin.source
+                );
             } else if !member.roles.remove(role) {
                 refuse!(
                     "{name} does not hold {role} directly, so nothing would be revoked; SHOW USERS and SHOW ROLES \

@@ -4,13 +4,13 @@ use std::sync::Arc;
 
 use arrow::array::{ArrayRef, RecordBatch, StringArray};
 use arrow::datatypes::FieldRef;
-use cloakroom_policies::{self as policies, Grant, Principal, Privilege, Scope};
+use cloakroom_policies::{self as policies, Grant, Principal, PrincipalKind, Privilege, Scope};
 use cloakroom_tokens::Mask;
 
 use super::elements::columns_of;
-use super::{Show, check, explain, policy, principals, require_administrator, xacml};
+use super::{Show, check, explain, policy, principals, queues, reach, require_administrator, xacml};
 use crate::Result;
-use crate::catalog::{ApiKey, Storage};
+use crate::catalog::{ApiKey, Source, Storage};
 use crate::operations::{KeyUse, key_use};
 use crate::sql::source::shown_schema;
 use crate::sql::view::{ColumnView, LeafView, TableView};
@@ -82,13 +82,25 @@ pub fn show(what: &Show, caller: &Arc<Caller>) -> Result<Rows> {
                     let attributes = principal.attributes.iter().map(|(name, value)| format!("{name} = {value}"));
                     [
                         Some(principal.name.clone()),
-                        list(principal.roles.iter().cloned()),
+                        list(principal.all_roles().cloned()),
                         list(attributes),
                         list(settings(principal)),
                     ]
                 }),
             )
         }
+        Show::Sources => require_administrator(caller).and_then(|()| sources(caller)),
+        Show::Resources => {
+            let is_known = |name: &&String| {
+                is_administrator
+                    || caller.access.grants().any(|grant| grant.key.scope == Scope::Resource((*name).clone()))
+            };
+            rows(["resource"], state.resources.iter().filter(is_known).map(|name| [Some(name.clone())]))
+        }
+        Show::Queues(only) => queues::show_queues(caller, only.as_deref()),
+        Show::Jobs(only) => queues::show_jobs(caller, only.as_deref()),
+        Show::AccessFor(user) => reach::of_user(caller, user),
+        Show::AccessTo(object) => reach::to_object(caller, object),
         Show::Keys => {
             require_administrator(caller)?;
             let row = |(name, version, slot): (&str, u32, &cloakroom_keys::Slot)| {
@@ -121,13 +133,10 @@ pub fn show(what: &Show, caller: &Arc<Caller>) -> Result<Rows> {
 fn grants(caller: &Caller, of: Option<&str>) -> Result<Rows> {
     let header = ["grantee", "effect", "privilege", "on", "column", "mask", "where", "until"];
     if !caller.access.is_administrator() && of.is_none_or(|name| name == caller.name) {
-        let is_visible = |grant: &&Grant<Mask>| match &grant.key.scope {
-            Scope::Table { name, path } => caller
-                .table(name)
-                .is_ok_and(|(_, access)| path.first().is_none_or(|column| !access.hidden.contains(column))),
-            _ => true,
-        };
-        return rows(header, caller.access.grants().filter(is_visible).map(|grant| grant_row(grant, false)));
+        return rows(
+            header,
+            caller.access.grants().filter(|grant| is_visible(caller, grant)).map(|grant| grant_row(grant, false)),
+        );
     }
     require_administrator(caller)?;
     let policy = &caller.state.policy;
@@ -135,7 +144,7 @@ fn grants(caller: &Caller, of: Option<&str>) -> Result<Rows> {
         of.map(|name| principals::find(&caller.state, name, None).map(|_| policy.held_by(name))).transpose()?;
     let concerns = |grantee: &String| holders.as_ref().is_none_or(|holders| holders.contains(grantee.as_str()));
     let memberships = policy.principals().filter(|member| concerns(&member.name)).flat_map(|member| {
-        member.roles.iter().map(|role| {
+        member.all_roles().map(|role| {
             [
                 Some(member.name.clone()),
                 Some("GRANT".into()),
@@ -158,10 +167,49 @@ fn grants(caller: &Caller, of: Option<&str>) -> Result<Rows> {
     )
 }
 
+/// Whether a user may know of one of their own grants.
+pub fn is_visible(caller: &Caller, grant: &Grant<Mask>) -> bool {
+    let Scope::Table { name, path } = &grant.key.scope else { return true };
+    caller.table(name).is_ok_and(|(_, access)| path.first().is_none_or(|column| !access.hidden.contains(column)))
+}
+
+fn sources(caller: &Caller) -> Result<Rows> {
+    let row = |source: &Arc<Source>| {
+        let nodes = || {
+            caller
+                .state
+                .directory
+                .of_source(&source.name)
+                .filter(|node| node.wanted_name().is_some() && node.wanted_name() == node.principal.as_ref())
+        };
+        let [users, roles] = [PrincipalKind::User, PrincipalKind::Role]
+            .map(|kind| Some(nodes().filter(|node| node.key.kind == kind).count().to_string()));
+        let state = match () {
+            _ if source.synced.is_some() && source.trust().until < caller.now.timestamp() => "stale",
+            _ if source.failure.is_some() => "failing",
+            _ if source.synced.is_none() && source.max_staleness.is_some() => "new",
+            _ => "ok",
+        };
+        let problem = source.failure.clone().or(source.problem.clone());
+        [
+            Some(source.name.clone()),
+            Some(source.kind.clone()),
+            users,
+            roles,
+            source.synced.and_then(moment),
+            Some(state.into()),
+            problem,
+        ]
+    };
+    rows(["source", "kind", "users", "roles", "synced", "state", "problem"], caller.state.sources.values().map(row))
+}
+
 fn grant_row(Grant { key, mask, until }: &Grant<Mask>, in_full: bool) -> Row<8> {
     let (on, column) = match &key.scope {
         Scope::Everything => (None, None),
         Scope::Element(name) => (Some(format!("ELEMENT {name}")), None),
+        Scope::Resource(name) => (Some(format!("RESOURCE {name}")), None),
+        Scope::Queue(name) => (Some(format!("QUEUE {name}")), None),
         Scope::Table { name, path } => (Some(name.clone()), (!path.is_empty()).then(|| path.join("."))),
     };
     let word = |word: &dyn std::fmt::Debug| Some(format!("{word:?}").to_uppercase());
@@ -197,6 +245,11 @@ fn settings(user: &Principal) -> impl Iterator<Item = String> {
         .filter(|(is_set, _)| *is_set)
         .map(|(_, flag)| flag.to_owned())
         .chain(user.quotas.iter().map(quota))
+        .chain(
+            user.origin
+                .iter()
+                .map(|origin| format!("{} {}", if origin.is_active { "from" } else { "gone from" }, origin.source)),
+        )
 }
 
 /// Without the column that `shift` goes by, which may be hidden.

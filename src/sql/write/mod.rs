@@ -24,9 +24,9 @@ use super::query::{QueryOptions, Resolved};
 use super::statement::Query;
 use super::words::Tokens;
 use super::{Caller, Done, Request};
+use crate::Result;
 use crate::catalog::{Change, State, Table};
 use crate::tables::{TableChange, retrying};
-use crate::{Fault, Result};
 
 #[derive(Clone)]
 pub struct Write {
@@ -237,7 +237,7 @@ async fn commit(write: &Write, request: &Request) -> Result<Done> {
         let (caller, work) = (request.caller().await?, write.clone());
         write.authorize(&caller)?;
         let Staged { change, finish, done } =
-            request.services.runner.finish_blocking(move |stop| work.stage(&Job { caller, stop })).await?;
+            request.runner.finish_blocking(move |stop| work.stage(&Job { caller, stop })).await?;
         request.activity.note(|record| record.rows = done.rows);
         let recheck = |state: &Arc<State>, table: &mut Table| {
             write.authorize(&*request.caller_in(state)?).and_then(|()| finish(state, table))
@@ -271,9 +271,8 @@ impl Job {
     /// Ends early if the statement is cancelled.
     fn wait<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
         let asked = self.caller.request.cancellation.clone().unwrap_or_default();
-        let done =
-            self.caller.services().runner.block_on(self.stop.run_until_cancelled(asked.run_until_cancelled(work)));
-        done.flatten().unwrap_or_else(|| Err(Fault::Cancelled.error("the statement was cancelled")))
+        let done = self.caller.request.runner.block_on(self.stop.run_until_cancelled(asked.run_until_cancelled(work)));
+        done.flatten().unwrap_or_else(|| Err(crate::jobs::killed()))
     }
 
     /// Between steps that do not wait.

@@ -37,7 +37,7 @@ pub enum LoadMode {
 }
 
 /// A load as its client carries it.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct SealedLoad {
     pub id: String,
     table: String,
@@ -112,10 +112,11 @@ impl SealedLoad {
             caller.services().tables.writer(&caller.state, &table)?.protect(
                 &dataset,
                 &no_progress(),
-                &caller.services().runner,
-                &|stored| check.admit(stored),
+                &caller.request.runner,
+                &|stored| caller.request.require_wanted().and_then(|()| check.admit(stored)),
             )
         })?;
+        caller.request.require_wanted()?;
         written.keep();
         caller.request.activity.note(|record| record.rows = Some(written.files.iter().map(|file| file.rows).sum()));
         Ok(std::mem::take(&mut written.files))

@@ -174,8 +174,7 @@ impl Prepared {
     fn start(self, job: &Job) -> Result<Running> {
         let Self { resolved, planned, assignments, privilege } = self;
         let holds = job.wait(resolved.hold())?;
-        let rows =
-            job.wait(job.caller.services().runner.stream(async move { resolved.start(planned, holds).await }))?;
+        let rows = job.wait(job.caller.request.runner.stream(async move { resolved.start(planned, holds).await }))?;
         Ok(Running { rows, unused: None, assignments, privilege })
     }
 }
