@@ -1,6 +1,6 @@
 // The frame around the pages: navigation, and showing the page that the address names.
 
-import { post } from "./lib/api.js";
+import { closeSession, post } from "./lib/api.js";
 import { h } from "./lib/dom.js";
 import { currentPlace, placeOf } from "./lib/place.js";
 import { action, button } from "./parts/controls.js";
@@ -41,7 +41,10 @@ export function createShell(me) {
     visit.abort();
     const { signal } = (visit = new AbortController());
     // Grants change while people work. If this fails, the page's own calls will say why.
-    Object.assign(me, await post("/console/me", {}).catch(() => ({})));
+    const now = await post("/console/me", {}).catch(() => me);
+    // Someone else has logged in from another tab.
+    if (now.user !== me.user) return location.reload();
+    Object.assign(me, now);
     if (signal.aborted) return;
     const { path, params } = currentPlace();
     const routes = ROUTES.filter((route) => route.shownTo(me));
@@ -75,7 +78,7 @@ function menuButton(side) {
 function stub(me) {
   const others = [me.may_create && "Creator", me.may_audit && "Auditor"].filter(Boolean).join(", ") || "Reader";
   const logOut = async () => {
-    await post("/console/logout", {});
+    await closeSession();
     // A new document, so that no result stays in memory.
     location.replace(location.pathname);
   };

@@ -1,7 +1,11 @@
 // Calls to the gateway. The session is a cookie that scripts cannot read.
 
-/** Another site cannot send this header, and without it the gateway ignores the cookie. */
-const GUARD = ["Cloakroom-Console", "1"];
+/**
+ * The cookie counts only with this header, which holds the session's guard. Cookies also go to a host's other ports,
+ * so the guard is kept in local storage, which does not.
+ */
+const GUARD = "Cloakroom-Console";
+const NO_GUARD = "none";
 const UNREACHABLE = "The gateway cannot be reached. Check that it is running, and try again.";
 const BROKEN = "The answer broke off before its end, so none of it was kept.";
 
@@ -17,6 +21,18 @@ export class Problem extends Error {
 
 export function whenSessionEnds(listener) {
   onSessionEnd = listener;
+}
+
+/** Calls `/console/login` or `/console/setup`, and gives who the user is. */
+export async function openSession(path, body) {
+  const { guard, ...me } = await call(path, body, undefined, (response) => response.json(), NO_GUARD);
+  localStorage.setItem(GUARD, guard);
+  return me;
+}
+
+export async function closeSession() {
+  await post("/console/logout", {});
+  localStorage.removeItem(GUARD);
 }
 
 export function post(path, body, signal) {
@@ -48,14 +64,14 @@ export function csv(sql, signal) {
 /** Streams a file to the gateway. `fetch` cannot report progress. */
 export function upload(file, onProgress, signal) {
   return new Promise((resolve, reject) => {
-    const request = new XMLHttpRequest();
+    const [request, guard] = [new XMLHttpRequest(), currentGuard()];
     request.open("POST", `/console/uploads?name=${encodeURIComponent(file.name)}`);
-    request.setRequestHeader(...GUARD);
+    request.setRequestHeader(GUARD, guard);
     request.setRequestHeader("Content-Type", "application/octet-stream");
     request.responseType = "json";
     request.upload.onprogress = (event) => onProgress(event.loaded);
     request.onload = () =>
-      request.status < 300 ? resolve(request.response) : reject(problem(request.status, request.response));
+      request.status < 300 ? resolve(request.response) : reject(problem(request.status, request.response, guard));
     request.onerror = () => reject(new Problem(0, "The upload broke off before its end. Try again."));
     request.onabort = () => reject(signal.reason);
     signal.addEventListener("abort", () => request.abort());
@@ -67,17 +83,25 @@ export function isCancelled(error) {
   return error.name === "AbortError";
 }
 
-async function call(path, body, signal, read) {
+async function call(path, body, signal, read, guard = currentGuard()) {
   const lost = (detail) => (error) => Promise.reject(signal?.aborted ? error : new Problem(0, detail));
-  const headers = [GUARD, ["Content-Type", "application/json"]];
+  const headers = { [GUARD]: guard, "Content-Type": "application/json" };
   const response = await fetch(path, { method: "POST", headers, body: JSON.stringify(body), signal }).catch(
     lost(UNREACHABLE),
   );
-  if (!response.ok) throw problem(response.status, await response.json().catch(() => null));
+  if (!response.ok) throw problem(response.status, await response.json().catch(() => null), guard);
   return read(response).catch(lost(BROKEN));
 }
 
-function problem(status, body) {
-  if (status === 401) onSessionEnd();
+function currentGuard() {
+  return localStorage.getItem(GUARD) ?? NO_GUARD;
+}
+
+function problem(status, body, guard) {
+  // A late refusal of an older session says nothing of this one.
+  if (status === 401 && guard === currentGuard()) {
+    localStorage.removeItem(GUARD);
+    onSessionEnd();
+  }
   return new Problem(status, body?.detail ?? `The gateway answered with the status ${status}.`);
 }

@@ -1,4 +1,4 @@
-// Numbers, sizes and times in words.
+// Numbers, sizes, times and types in words.
 
 const NUMBERS = new Intl.NumberFormat("en");
 const SPANS = [
@@ -7,6 +7,22 @@ const SPANS = [
   [60, "minute"],
   [1, "second"],
 ];
+const TYPES = Object.entries({
+  text: /^(Large)?Utf8/,
+  integer: /^U?Int\d/,
+  float: /^Float/,
+  decimal: /^Decimal/,
+  date: /^Date/,
+  time: /^Time\d/,
+  bytes: /^\w*Binary/,
+  list: /^\w*List/,
+});
+
+/** A short name for an Arrow type. */
+export function typeName(type) {
+  const plain = type.replace(/^Dictionary\(\w+, /, "");
+  return TYPES.find(([, pattern]) => pattern.test(plain))?.[0] ?? plain.match(/\w*/)[0].toLowerCase();
+}
 
 export function number(value) {
   return NUMBERS.format(value);

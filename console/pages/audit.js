@@ -70,8 +70,8 @@ async function search({ period, end, user, table, action, outcome }) {
   ]);
   const reveals = new Map(counts.map((row) => [Number(row.bar), Number(row.reveals)]));
   const bar = (_, at) => {
-    const time = moment(new Date((start + at * step) * 1000).toISOString());
-    return { label: step >= DAY ? time.slice(0, 10) : time.slice(5, 16), value: reveals.get(at) ?? 0 };
+    const [, day, month, year, time] = new Date((start + at * step) * 1000).toUTCString().split(" ");
+    return { label: `${Number(day)} ${month} ${step >= DAY ? year : time.slice(0, 5)}`, value: reveals.get(at) ?? 0 };
   };
   const isCut = records.length === MOST_RECORDS;
   return [

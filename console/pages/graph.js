@@ -19,11 +19,11 @@ export async function graphPage({ params }) {
   const graph = new Entitlements(...(await Promise.all([namesOf("USERS"), namesOf("ROLES"), grantsOf()])));
   const [picture, below] = [scroller("Picture"), h("div", { class: "stack" })];
   const search = picker("focus", [...graph.nodes.keys()], { placeholder: "user, role, table or element" });
-  let [focus, layers] = [null, []];
+  let [focus, around] = [null, []];
 
   function choose(node) {
     focus = node;
-    layers = inLayers(new Set(node ? [...descendants(node).keys(), ...ancestors(node).keys()] : graph.nodes.values()));
+    around = node ? [...descendants(node).keys(), ...ancestors(node).keys()] : [...graph.nodes.values()];
     search.value = node?.id ?? "";
     remember("graph", { focus: node?.id });
     const hadFocus = picture.contains(document.activeElement);
@@ -38,6 +38,8 @@ export async function graphPage({ params }) {
   }
 
   function draw({ nodes: lit = [], isDenial = false } = {}) {
+    // A path can leave the picture, as when a grant on an element reaches the table in focus.
+    const layers = inLayers(new Set([...around, ...lit]));
     const pinned = new Set([focus, ...lit]);
     const kept = layers.map(({ members }) => members.filter((node, at) => at < MOST_IN_A_LAYER || pinned.has(node)));
     const isLit = (edge) => {
@@ -68,7 +70,7 @@ export async function graphPage({ params }) {
   }
 
   choose(graph.nodes.get(params.focus) ?? null);
-  const key = h("p", { class: "quiet" }, "A dashed line is a denial. Choose the same one again to see everything.");
+  const key = h("p", { class: "quiet" }, "A dashed line is a denial. To see everything again, choose the filled box.");
   const chooser = form({ fields: field("Centre on", search), label: "Show", submit, isInline: true });
   return [chooser, h("div", { class: "stack tight" }, picture, key), below];
 }
@@ -78,7 +80,7 @@ async function pathsOf(graph, node) {
   if (node.kind === "role" || node.kind === "privilege") return pathsInGraph(node);
   const subject = { user: "FOR", table: "TO" }[node.kind] ?? `TO ${node.kind.toUpperCase()}`;
   return (await list(`SHOW ACCESS ${subject} ${quoteName(node.name)}`)).map((row) => {
-    const people = (row.via ?? row.user).split(" > ").map((name) => graph.person(name));
+    const people = [row.user, ...(row.via ?? "").split(" > ").slice(1)].map((name) => graph.person(name));
     const nodes = [...people, objectIn(graph, row.access)].filter(Boolean);
     return { ...row, nodes, isDenial: row.access.startsWith("DENY") };
   });

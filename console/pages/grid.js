@@ -11,7 +11,8 @@ import { scroller, unseen } from "../parts/listing.js";
 import { badge, legend, mark } from "../parts/marks.js";
 import { browser } from "../parts/pager.js";
 import { empty, failure, loadInto } from "../parts/states.js";
-import { bearsOn, editColumn, editRows } from "./grid-edit.js";
+import { editColumn, editRows } from "./grid-edit.js";
+import { bearsOn } from "./grid-plan.js";
 
 const [GRANTEES, COLUMNS] = [6, 40];
 const ARROWS = { ArrowUp: [-1, 0], ArrowDown: [1, 0], ArrowLeft: [0, -1], ArrowRight: [0, 1] };
@@ -88,7 +89,7 @@ async function grid({ table, kind }) {
     const columnCell = (column) => (access) =>
       kind === "view"
         ? h("td", { title: "A view's columns are decided on its tables" }, shownMark(access, column))
-        : cell(access, column.column, shownMark(access, column), () => editColumn(access, column));
+        : cell(access, column.column, shownMark(access, column), () => editColumn(access, column, columns));
     const label = ({ column, element }) =>
       h("th", { scope: "row" }, column, element && h("small", {}, ` element ${element}`));
     const line = (column) => h("tr", {}, label(column), accesses.map(columnCell(column)));

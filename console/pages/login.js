@@ -1,6 +1,6 @@
 // Logging in, and making the first administrator.
 
-import { post, Problem } from "../lib/api.js";
+import { openSession, Problem } from "../lib/api.js";
 import { fill, h } from "../lib/dom.js";
 import { button, field, input } from "../parts/controls.js";
 import { form } from "../parts/form.js";
@@ -9,7 +9,7 @@ import { caution } from "../parts/states.js";
 
 export function loginPage(enter, note) {
   const place = h("div");
-  const submit = async (credential) => enter(await post("/console/login", credential));
+  const submit = async (credential) => enter(await openSession("/console/login", credential));
   function offer(byKey) {
     const fields = byKey
       ? field("API key", input("api_key", { type: "password", required: true }))
@@ -24,7 +24,7 @@ export function loginPage(enter, note) {
 
 export function setupPage(token, enter, logInInstead) {
   const submit = async (values) =>
-    enter(await post("/console/setup", { token, user: values.user, password: newPassword(values) }));
+    enter(await openSession("/console/setup", { token, user: values.user, password: newPassword(values) }));
   const others = [button("Log in instead", logInInstead, { class: "link" })];
   return ticket(
     "Make the first administrator",

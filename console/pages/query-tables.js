@@ -3,6 +3,7 @@
 import { list } from "../lib/api.js";
 import { columnsOf } from "../lib/catalog.js";
 import { fill, h, refill } from "../lib/dom.js";
+import { typeName } from "../lib/format.js";
 import { placeOf } from "../lib/place.js";
 import { spell } from "../lib/sql.js";
 import { button } from "../parts/controls.js";
@@ -55,7 +56,7 @@ function columnList(columns, insert) {
   function item(column) {
     const choose = () => insert(column.path.map(spell).join("."));
     const name = button(column.column, choose, { class: "bare", title: column.column });
-    return h("li", {}, name, markOf(column) ?? h("small", { title: column.type }, column.type));
+    return h("li", {}, name, markOf(column) ?? h("small", { title: column.type }, typeName(column.type ?? "")));
   }
   function draw() {
     fill(items, view.show(columns, (column) => column.column).map(item));

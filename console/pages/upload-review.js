@@ -1,20 +1,19 @@
 // The second step of an upload: choosing what becomes of each column, and loading the table.
 
-import { list, post, Problem, run } from "../lib/api.js";
-import { columnsOf, grantsOf, isLive } from "../lib/catalog.js";
+import { list, post, Problem } from "../lib/api.js";
 import { fill, h } from "../lib/dom.js";
-import { bytes, count, number } from "../lib/format.js";
-import { spell } from "../lib/sql.js";
-import { action, button, card, field, input, select } from "../parts/controls.js";
-import { ask, confirm, confirmSql, form } from "../parts/form.js";
+import { bytes, count, number, typeName } from "../lib/format.js";
+import { button, card, choice, field, input, select } from "../parts/controls.js";
+import { ask, confirm, form } from "../parts/form.js";
 import { listing } from "../parts/listing.js";
 import { badge, mark } from "../parts/marks.js";
 
+/** Each makes an element that is named after the column. The other schemes are built-in elements too. */
 const SCHEMES = ["siv", "gcm", "digits", "shape", "integer", "decimal", "date", "timestamp", "hash"];
 const UNDECIDED = "";
 
 export function review({ me, file, scan, onDiscard, onLoaded }) {
-  const elements = [...scan.elements];
+  const elements = [...new Set(scan.elements)];
   // A finding that this user cannot apply must be decided by them, never left clear by default.
   const proposed = ({ treatment }) =>
     treatment ? (me.is_administrator || elements.includes(treatment) ? treatment : UNDECIDED) : "clear";
@@ -27,20 +26,14 @@ export function review({ me, file, scan, onDiscard, onLoaded }) {
     noun: "columns",
     records: findingsFirst,
     textOf: (column) => `${column.name} ${column.chosen}`,
-    tools: [tally, me.is_administrator && action("New element", addElement, { class: "last" })],
+    tools: tally,
     columns: [
       ["Column", (column) => h("strong", {}, column.name), "wraps"],
-      ["Type", (column) => h("small", {}, column.type), "wraps"],
+      ["Type", (column) => h("small", { title: column.type }, typeName(column.type))],
       ["What the scan found", (column) => (column.treatment ? column.reason : h("small", {}, "nothing")), "wraps"],
       ["Store as", (column) => treatmentChooser(me, column, elements, retally)],
     ],
   });
-
-  async function addElement() {
-    const added = await createElement();
-    if (added) elements.push(added);
-    table.set(findingsFirst);
-  }
 
   async function submit(values) {
     const name = values.table.trim().toLowerCase();
@@ -49,30 +42,33 @@ export function review({ me, file, scan, onDiscard, onLoaded }) {
     if (!exists && undecided) throw new Problem(400, `Choose how to store “${undecided.name}”. It looks sensitive.`);
     if (!(await (exists ? agreeToAppend(name) : agreeToClear(columns)))) return;
     const treatments = exists ? {} : Object.fromEntries(columns.map((column) => [column.name, column.chosen]));
-    const load = () => post(`/console/uploads/${scan.upload}/table`, { table: name, columns: treatments });
-    const { rows } = await load().catch(async (error) => {
-      if (error.status !== 403 || !me.is_administrator) throw error;
-      const needed = await (exists ? elementsOf(name) : elementsChosen(columns, elements));
-      if (!(await offerTokenize(me, needed))) throw error;
-      return load();
-    });
+    const body = { table: name, columns: treatments, grant_tokenize: Boolean(values.grant) };
+    const { rows } = await post(`/console/uploads/${scan.upload}/table`, body);
     onLoaded(name, rows);
   }
 
   retally();
   const name = input("table", { value: tableName(file.name), required: true, maxlength: 128 });
   const naming = h("div", { class: "narrow" }, field("Table name", name, "If it exists, the rows are added to it."));
+  const why =
+    "Loading a protected column takes it. It also lets you test guesses against tokens, so you may want to revoke it afterwards.";
+  const grant = choice({ type: "checkbox", name: "grant", checked: true }, "Grant me TOKENIZE on these elements", why);
   const others = [button("Discard", onDiscard)];
-  const choices = form({ fields: [table.element, naming], submit, label: "Protect and store", others });
+  const choices = form({
+    fields: [table.element, naming, me.is_administrator && grant],
+    submit,
+    label: "Protect and store",
+    others,
+  });
   return card(`${file.name}, ${bytes(file.size)}`, choices);
 }
 
 function treatmentChooser(me, column, elements, onChange) {
-  const isNew = me.is_administrator && column.treatment && !elements.includes(column.treatment);
+  const offered = new Set([...elements, ...(me.is_administrator && column.treatment ? [column.treatment] : [])]);
+  const words = (name) => (SCHEMES.includes(name) ? `Its own element (${name})` : `Element ${name}`);
   const options = [
     column.chosen === UNDECIDED && [UNDECIDED, "Choose…"],
-    isNew && [column.treatment, `A new element (${column.treatment})`],
-    ...elements.map((element) => [element, `Element ${element}`]),
+    ...[...offered].map((name) => [name, words(name)]),
     ["clear", "Not protected"],
     ["drop", "Leave it out"],
   ];
@@ -116,44 +112,4 @@ function agreeToClear(columns) {
   const names = columns.filter((column) => column.treatment && column.chosen === "clear").map((column) => column.name);
   const consequence = `Everyone who may read the table will see the real values of ${names.join(", ")}.`;
   return !names.length || confirm("Leave sensitive columns unprotected?", consequence, "Store them unprotected");
-}
-
-async function elementsOf(table) {
-  return (await columnsOf(table)).map((column) => column.element).filter(Boolean);
-}
-
-/** The refused call has made an element for each scheme that was chosen, named after its column. */
-async function elementsChosen(columns, known) {
-  const candidates = ({ name, chosen }) => {
-    const stem = name.toLowerCase().replace(/[^\p{L}\p{N}]/gu, "_");
-    return known.includes(chosen) ? [chosen] : [`${stem}_${chosen}`, stem];
-  };
-  const existing = new Set((await list("SHOW ELEMENTS")).map((row) => row.element));
-  const protects = (column) => column.chosen !== "clear" && column.chosen !== "drop";
-  return columns.filter(protects).flatMap((column) => candidates(column).find((name) => existing.has(name)) ?? []);
-}
-
-async function offerTokenize(me, needed) {
-  const isTokenize = (grant) => grant.effect === "GRANT" && grant.privilege === "TOKENIZE" && isLive(grant);
-  const held = (await grantsOf(me.user)).filter(isTokenize).map((grant) => grant.on);
-  const missing = [...new Set(needed)].filter((element) => !held.includes(`ELEMENT ${element}`));
-  const statements = missing.map((element) => `GRANT TOKENIZE ON ELEMENT ${spell(element)} TO ${spell(me.user)}`);
-  const why =
-    "Loading a protected column takes TOKENIZE on its element, and being an administrator does not give it. " +
-    "Whoever has it can test guesses against tokens, so you may want to revoke it afterwards.";
-  const title = "Grant yourself TOKENIZE?";
-  return missing.length > 0 && confirmSql(title, why, "Grant and try again", statements, "primary");
-}
-
-function createElement() {
-  const hint = "siv hides a value's shape, gcm is randomized, and hash is one-way. The others keep the shape or type.";
-  const fields = [
-    field("Name", input("name", { required: true }), "Columns that share an element share tokens, so they join."),
-    field("Scheme", select("scheme", SCHEMES), hint),
-  ];
-  const submit = async ({ name, scheme }) => {
-    await run(`CREATE ELEMENT ${spell(name.trim())} AS ${scheme}`);
-    return name.trim().toLowerCase();
-  };
-  return ask("New element", { fields, label: "Create", submit });
 }

@@ -1,10 +1,10 @@
-// Draws a graph in layers, from left to right.
+// Draws a graph in layers, from left to right. An edge that skips a layer gets a lane through it, clear of its boxes.
 
 import { svg } from "../lib/dom.js";
 import { clip, number } from "../lib/format.js";
 import { icon } from "./icons.js";
 
-const [BOX_WIDTH, BOX_HEIGHT, ROW, MARGIN, TOP] = [168, 30, 40, 16, 40];
+const [BOX_WIDTH, BOX_HEIGHT, ROW, LANE, MARGIN, TOP] = [168, 30, 44, 14, 16, 40];
 const [LEAST_GAP, FULL_WIDTH] = [70, 1080];
 
 /**
@@ -12,41 +12,67 @@ const [LEAST_GAP, FULL_WIDTH] = [70, 1080];
  * `{ from, to, title, isDenial, isLit }`. If anything is lit, the rest is dimmed.
  */
 export function diagram(layers, edges, onChoose) {
+  const { columns, routes } = route(layers, edges);
   const width = Math.max(FULL_WIDTH, layers.length * (BOX_WIDTH + LEAST_GAP));
-  const stride = (width - 2 * MARGIN - BOX_WIDTH) / Math.max(1, layers.length - 1);
-  const rowsOf = (layer) => layer.nodes.length + (layer.more ? 1 : 0);
-  const rows = Math.max(...layers.map(rowsOf));
-  const spot = (column, row) => ({
-    x: MARGIN + column * stride,
-    y: TOP + (row + (rows - rowsOf(layers[column])) / 2) * ROW,
-  });
-  const spots = new Map(
-    layers.flatMap((layer, column) => layer.nodes.map((node, row) => [node.id, spot(column, row)])),
-  );
-  const drawLayer = ({ title, nodes, more }, column) => {
-    const { x, y } = spot(column, nodes.length);
-    return [
-      svg("text", { class: "layer", x, y: 22 }, title),
-      nodes.map((node) => drawNode(node, spots.get(node.id), onChoose)),
-      more > 0 && svg("text", { class: "more", x: x + 10, y: y + 18 }, `and ${number(more)} more`),
-    ];
+  const height = place(columns, width);
+  const drawStop = (stop) => {
+    if (stop.node) return drawNode(stop, onChoose);
+    return stop.more && svg("text", { class: "more", x: stop.x + 10, y: stop.y }, `and ${number(stop.more)} more`);
   };
-  const height = TOP + rows * ROW + 6;
-  const props = {
-    class: `diagram ${edges.some((edge) => edge.isLit) ? "tracing" : ""}`,
-    viewBox: `0 0 ${width} ${height}`,
-  };
+  const drawColumn = (stops, at) => [
+    svg("text", { class: "layer", x: stops[0].x, y: 22 }, layers[at].title),
+    stops.map(drawStop),
+  ];
+  const state = edges.some((edge) => edge.isLit) ? "tracing" : "";
   const picture = svg(
     "svg",
-    { ...props, role: "group", "aria-label": "Entitlement graph" },
-    edges.map((edge) => drawEdge(edge, spots.get(edge.from), spots.get(edge.to))),
-    layers.map(drawLayer),
+    { class: `diagram ${state}`, viewBox: `0 0 ${width} ${height}`, role: "group", "aria-label": "Entitlement graph" },
+    edges.map((edge, at) => drawEdge(edge, routes[at])),
+    columns.map(drawColumn),
   );
   picture.style.minWidth = `${width * 0.8}px`;
   return picture;
 }
 
-function drawNode(node, { x, y }, onChoose) {
+/** The stops of each column and of each edge. A stop is a box, a lane that one node's edges share, or a note. */
+function route(layers, edges) {
+  const columns = layers.map(({ nodes }, column) => nodes.map((node) => ({ node, column, size: ROW, feeders: [] })));
+  const boxes = new Map(columns.flat().map((box) => [box.node.id, box]));
+  const lanes = new Map();
+  const lane = ({ from, isDenial }, column) => {
+    const key = JSON.stringify([from, isDenial, column]);
+    if (!lanes.has(key)) columns[column].push(lanes.set(key, { size: LANE, feeders: [] }).get(key));
+    return lanes.get(key);
+  };
+  const routes = edges.map((edge) => {
+    const [from, to] = [boxes.get(edge.from), boxes.get(edge.to)];
+    const between = Array.from({ length: to.column - from.column - 1 }, (_, at) => lane(edge, from.column + at + 1));
+    const stops = [from, ...between, to];
+    for (const [at, stop] of stops.slice(1).entries()) stop.feeders.push(stops[at]);
+    return stops;
+  });
+  for (const [at, { more }] of layers.entries()) if (more) columns[at].push({ more, size: ROW, feeders: [] });
+  return { columns, routes };
+}
+
+/** Gives each stop its `x` and the `y` of its middle, near those that feed it so that few edges cross. Returns the height. */
+function place(columns, width) {
+  const sum = (values) => values.reduce((total, value) => total + value, 0);
+  const heights = columns.map((stops) => sum(stops.map((stop) => stop.size)));
+  const tallest = Math.max(...heights);
+  const stride = (width - 2 * MARGIN - BOX_WIDTH) / Math.max(1, columns.length - 1);
+  const pull = ({ feeders }) => sum(feeders.map((feeder) => feeder.y)) / feeders.length || TOP + tallest;
+  for (const [at, stops] of columns.entries()) {
+    let y = TOP + (tallest - heights[at]) / 2;
+    for (const stop of stops.sort((a, b) => pull(a) - pull(b))) {
+      Object.assign(stop, { x: MARGIN + at * stride, y: y + stop.size / 2 });
+      y += stop.size;
+    }
+  }
+  return TOP + tallest + MARGIN;
+}
+
+function drawNode({ node, x, y }, onChoose) {
   const onkeydown = (event) => {
     if (event.key !== "Enter" && event.key !== " ") return;
     event.preventDefault();
@@ -60,7 +86,7 @@ function drawNode(node, { x, y }, onChoose) {
     "g",
     {
       class: `node ${node.kind} ${state}`,
-      transform: `translate(${x} ${y})`,
+      transform: `translate(${x} ${y - BOX_HEIGHT / 2})`,
       onclick: () => onChoose(node),
       ...control,
     },
@@ -71,10 +97,13 @@ function drawNode(node, { x, y }, onChoose) {
   );
 }
 
-function drawEdge({ title, isDenial, isLit }, from, to) {
-  // A denial runs a little below a grant between the same two, so that both show.
-  const middle = BOX_HEIGHT / 2 + (isDenial ? 6 : 0);
-  const [x1, y1, x2, y2] = [from.x + BOX_WIDTH, from.y + middle, to.x, to.y + middle];
-  const d = `M${x1} ${y1}C${(x1 + x2) / 2} ${y1} ${(x1 + x2) / 2} ${y2} ${x2} ${y2}`;
+function drawEdge({ title, isDenial, isLit }, stops) {
+  // A denial meets a box a little below a grant, so that both show.
+  const level = (stop) => stop.y + (isDenial && stop.node ? 6 : 0);
+  const leg = (to, at) => {
+    const [from, middle] = [stops[at], (stops[at].x + BOX_WIDTH + to.x) / 2];
+    return `H${from.x + BOX_WIDTH}C${middle} ${level(from)} ${middle} ${level(to)} ${to.x} ${level(to)}`;
+  };
+  const d = `M${stops[0].x + BOX_WIDTH} ${level(stops[0])}${stops.slice(1).map(leg).join("")}`;
   return svg("path", { d, class: `edge ${isDenial ? "denial" : ""} ${isLit ? "lit" : ""}` }, svg("title", {}, title));
 }

@@ -1,15 +1,15 @@
 // A query's rows, with each protected column marked. Rows and columns both come in pages.
 
 import { fill, h } from "../lib/dom.js";
-import { clip } from "../lib/format.js";
+import { clip, typeName } from "../lib/format.js";
 import { button } from "./controls.js";
 import { inform } from "./dialog.js";
-import { scroller } from "./listing.js";
+import { scroller, unseen } from "./listing.js";
 import { mark } from "./marks.js";
 import { browser, pager } from "./pager.js";
 
 const [ROWS, COLUMNS, CHARACTERS] = [100, 30, 60];
-const NUMERIC = /^(U?Int|Float|Decimal)/;
+const NUMERIC = ["integer", "float", "decimal"];
 
 export function results({ columns, rows }, ...tools) {
   const numbered = columns.map((column, index) => ({ ...column, index }));
@@ -26,7 +26,7 @@ export function results({ columns, rows }, ...tools) {
         h("th", { scope: "row" }, at + 1),
         shown.map((column) => cell(column, rows[at][column.index])),
       );
-    const head = h("thead", {}, h("tr", {}, h("th", { scope: "col", "aria-label": "Row" }), shown.map(heading)));
+    const head = h("thead", {}, h("tr", {}, h("th", { scope: "col" }, unseen("Row")), shown.map(heading)));
     const table = h(
       "table",
       { class: "results", "aria-label": "Result" },
@@ -48,7 +48,7 @@ function heading(column) {
     "th",
     { scope: "col", class: alignment(column), title: `${name}: ${type}${element ? `, element ${element}` : ""}` },
     h("span", { class: "name" }, clip(name, CHARACTERS)),
-    shown_as ? mark(shown_as) : h("small", {}, clip(type, 24)),
+    shown_as ? mark(shown_as) : h("small", {}, typeName(type)),
   );
 }
 
@@ -63,5 +63,5 @@ function cell(column, value) {
 }
 
 function alignment({ type, shown_as }) {
-  return NUMERIC.test(type) && shown_as !== "token" && "number";
+  return NUMERIC.includes(typeName(type)) && shown_as !== "token" && "number";
 }
