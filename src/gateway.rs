@@ -9,6 +9,7 @@ use crate::audit::Log;
 use crate::catalog::{Creation, Home, Verified};
 use crate::identity::{Credential, Identity, Logins, Quotas};
 use crate::jobs::{Jobs, Limits, Runner};
+use crate::session::Uploads;
 use crate::sql::Services;
 use crate::sync::Syncer;
 use crate::tables::Tables;
@@ -27,6 +28,7 @@ pub(crate) struct Shared {
     pub logins: Logins,
     /// By user, a handle that each of their running statements holds.
     pub running: Mutex<HashMap<String, Arc<()>>>,
+    pub uploads: Arc<Uploads>,
     is_new: bool,
     _tender: AbortOnDropHandle<()>,
 }
@@ -40,8 +42,9 @@ impl Gateway {
             (Logins::new(Arc::clone(&catalog), Arc::clone(&log))?, Quotas::new(Arc::clone(&catalog)));
         let services =
             Arc::new(Services { tables: Tables::new(catalog, home, formats)?, jobs: Jobs::new(limits)?, quotas });
-        let _tender = AbortOnDropHandle::new(tokio::spawn(tend(Arc::clone(&services))));
-        Ok(Self(Arc::new(Shared { services, log, logins, running: Mutex::default(), is_new, _tender })))
+        let uploads = Arc::default();
+        let _tender = AbortOnDropHandle::new(tokio::spawn(tend(Arc::clone(&services), Arc::clone(&uploads))));
+        Ok(Self(Arc::new(Shared { services, log, logins, running: Mutex::default(), uploads, is_new, _tender })))
     }
 
     /// Whether opening made the home.
@@ -92,9 +95,10 @@ impl Gateway {
 }
 
 /// A failure here is met again, and reported, by the next request.
-async fn tend(services: Arc<Services>) {
+async fn tend(services: Arc<Services>, uploads: Arc<Uploads>) {
     loop {
         tokio::time::sleep(TENDING).await;
+        uploads.forget_old();
         let _ = (services.tables.tend_pins(false).await, services.tables.sweep().await);
     }
 }

@@ -101,6 +101,11 @@ impl<M: Clone + Ord> Policy<M> {
         Some(Access::of_user(self, self.active_user(user, now)?, now))
     }
 
+    /// What a user would have who holds only this role.
+    pub fn access_of_role(&self, role: &Principal, now: i64) -> Access<M> {
+        Access::of_user(self, role, now)
+    }
+
     pub fn active_user(&self, name: &str, now: i64) -> Option<&Principal> {
         let is_vouched_for = |origin: &Origin| {
             origin.is_active && self.sources.get(&origin.source).is_some_and(|trust| now <= trust.until)

@@ -86,6 +86,13 @@ impl State {
             .map_or(Ok(()), |table| refuse!("an _acl in {} names {name}; change that first", table.name))
     }
 
+    /// Whether anyone could log in.
+    pub fn has_logins(&self) -> bool {
+        !self.api_keys.is_empty()
+            || !self.sources.is_empty()
+            || self.policy.principals().any(|user| user.password.is_some())
+    }
+
     pub fn source(&self, name: &str) -> Result<&Arc<Source>> {
         self.sources
             .get(&name.to_lowercase())

@@ -47,6 +47,12 @@ pub enum Command {
         /// Use this new folder, and leave it there to explore
         #[arg(long, value_name = "FOLDER")]
         keep: Option<PathBuf>,
+        /// Then serve the web console on that data
+        #[arg(long)]
+        serve: bool,
+        /// Where to serve it
+        #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1:8700", value_parser = address, requires = "serve")]
+        http: Address,
     },
     /// Make the root key and the home (the first `protect` does this too)
     Init {

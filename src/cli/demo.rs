@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::io::{self, Write};
+use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
 use cloakroom_formats::Formats;
@@ -9,7 +10,7 @@ use cloakroom_formats::Formats;
 use super::arguments::Rendering;
 use super::backend::Backend;
 use super::sql::script;
-use crate::{Creation, Error, Gateway, Home, Input, Limits, Result, Rules, Statement, Target};
+use crate::{Creation, Error, Gateway, Home, Input, Limits, Result, Rules, Server, ServerOptions, Statement, Target};
 
 /// No such people exist: the ids are in ranges that are never issued, and the cards are test numbers.
 const PEOPLE: &str = "\
@@ -28,6 +29,10 @@ CREATE USER sam;  GRANT SELECT ON people TO sam WHERE region = 'north';
 GRANT REVEAL ON people (ssn, card) TO sam MASKED WITH last(4);  DENY SELECT ON people (name, income) TO sam;
 CREATE USER eve;";
 
+const ADMINISTRATOR: &str = "\
+CREATE USER admin;  GRANT ADMIN TO admin;  GRANT staff TO admin;  GRANT REVEAL ON people TO admin;
+GRANT SELECT ON audit_log TO admin;";
+
 const READERS: [(&str, &str); 3] = [
     ("ana", "An analyst sees tokens, which still count, group and join."),
     ("otto", "An auditor sees the originals."),
@@ -40,7 +45,7 @@ macro_rules! say {
     };
 }
 
-pub async fn run(keep: Option<PathBuf>) -> Result<()> {
+pub async fn run(keep: Option<PathBuf>, console: Option<SocketAddr>) -> Result<()> {
     let scratch = tempfile::Builder::new().prefix("cloakroom-demo-").tempdir()?;
     let folder = std::path::absolute(keep.as_deref().unwrap_or(scratch.path()))?;
     keep.iter().try_for_each(|keep| fs::create_dir(keep).map_err(Error::at_path(keep)))?;
@@ -91,7 +96,29 @@ pub async fn run(keep: Option<PathBuf>) -> Result<()> {
         ),
         None => say!("\nNow with your own Parquet, Avro, ORC or CSV file: cloakroom protect FILE --table NAME"),
     }
-    gateway.close().await
+    let served = if console.is_some() { serve(&gateway, console).await } else { Ok(()) };
+    served.and(gateway.close().await)
+}
+
+async fn serve(gateway: &Gateway, http: Option<SocketAddr>) -> Result<()> {
+    let server = Server::bind(
+        gateway.clone(),
+        ServerOptions { http, postgres: None, flight: None, tls: None, connections: 100 },
+    )
+    .await?;
+    let (mut sql, mut logins) = (ADMINISTRATOR.to_owned(), String::new());
+    for (user, story) in
+        [("admin", "An administrator uploads files, and says who sees what.")].into_iter().chain(READERS)
+    {
+        let password = &cloakroom_keys::random_id()?[..16];
+        sql += &format!("ALTER USER {user} PASSWORD '{password}';");
+        logins += &format!("\n  {user:5}  {password}  {story}");
+    }
+    for statement in Statement::parse_all(&sql)? {
+        gateway.operator().execute(&statement).await?;
+    }
+    say!("\nOpen {} and log in as one of these. Ctrl-C ends it.{logins}", server.urls()?[0].1);
+    super::serve::listen(server, false).await
 }
 
 fn read_all(path: &Path) -> io::Result<Vec<u8>> {

@@ -88,7 +88,7 @@ fn runtime() -> io::Result<tokio::runtime::Runtime> {
 
 async fn run(command: Command, formats: Formats) -> Result<()> {
     let (creation, limits) = match command {
-        Command::Demo { keep } => return demo::run(keep).await,
+        Command::Demo { keep, serve, http } => return demo::run(keep, http.0.filter(|_| serve)).await,
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Arguments::command(), "cloakroom", &mut script);

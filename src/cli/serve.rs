@@ -22,15 +22,14 @@ pub async fn run(serve: Serve, formats: Formats) -> Result<()> {
     };
     let work = async {
         let gateway = super::open(Creation::IfNew, formats, limits).await?;
-        listen(&gateway, serve).await.and(gateway.close().await)
+        start(&gateway, serve).await.and(gateway.close().await)
     };
     let outcome = work.await;
     queries.shutdown_background();
     outcome
 }
 
-async fn listen(gateway: &Gateway, serve: Serve) -> Result<()> {
-    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+async fn start(gateway: &Gateway, serve: Serve) -> Result<()> {
     let Serve { http, postgres, flight, tls_cert, tls_key, connections, private, user, .. } = serve;
     let options = ServerOptions {
         http: http.0,
@@ -40,23 +39,32 @@ async fn listen(gateway: &Gateway, serve: Serve) -> Result<()> {
         connections: connections as usize,
     };
     let server = Server::bind(gateway.clone(), options).await?;
-    let urls = server.urls()?;
-    if private {
-        let Some((_, url)) = urls.iter().find(|(protocol, _)| *protocol == "http") else {
-            refuse!("--private needs --http")
-        };
-        let session = super::session(gateway, user);
-        session.confirm_login().await?;
-        writeln!(io::stdout(), "{}", serde_json::json!({"url": url, "api_key": *server.private_key(&session)?}))?;
+    match (private, server.urls()?.into_iter().find(|(protocol, _)| *protocol == "http")) {
+        (true, None) => refuse!("--private needs --http"),
+        (true, Some((_, url))) => {
+            let session = super::session(gateway, user);
+            session.confirm_login().await?;
+            writeln!(io::stdout(), "{}", serde_json::json!({"url": url, "api_key": *server.private_key(&session)?}))?;
+        }
+        (false, Some((_, url))) if let Some(link) = server.setup_link().await? => {
+            note!("Nobody can log in yet. To create the first administrator, open this within an hour:\n  {url}{link}")
+        }
+        (false, _) => {}
     }
-    urls.iter().for_each(|(protocol, url)| note!("{protocol}: listening on {url}"));
+    listen(server, private).await
+}
+
+/// Until a signal comes or, if it `has_parent`, standard input closes.
+pub async fn listen(server: Server, has_parent: bool) -> Result<()> {
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    server.urls()?.iter().for_each(|(protocol, url)| note!("{protocol}: listening on {url}"));
     note!("ready");
     let parent_left = async { tokio::task::spawn_blocking(|| io::copy(&mut io::stdin(), &mut io::sink())).await };
     let stop = async {
         tokio::select! {
             _ = terminate.recv() => {}
             _ = interrupt.recv() => {}
-            _ = parent_left, if private => {}
+            _ = parent_left, if has_parent => {}
         }
         note!("stopping");
     };

@@ -27,7 +27,7 @@ impl Client {
     ///
     /// DataFusion would take a number or date token for a value, so those come as text unless `typed_tokens` is set.
     pub async fn table(&self, name: &str, typed_tokens: bool) -> crate::Result<Arc<dyn TableProvider>> {
-        let options = QueryOptions { tokens_as_text: !typed_tokens, part: None };
+        let options = QueryOptions { tokens_as_text: !typed_tokens, part: None, previewed: None };
         let schema = self
             .describe(&Script::split(&format!("SELECT * FROM {}", quoted_name(name)))?.bind(&[])?[0], &options)
             .await?;

@@ -80,6 +80,12 @@ impl<'a> Opener<'a> {
         Ok(Self { formats, state, format, options, sources })
     }
 
+    /// For a clear file that has no path.
+    pub fn of_source(formats: &'a Formats, source: Arc<dyn Source>) -> Self {
+        let file = Located { path: source.name().into(), partition: Vec::new() };
+        Self { formats, state: None, format: None, options: ReadOptions::default(), sources: vec![(file, source)] }
+    }
+
     /// Differs once a file is added, removed or changed.
     pub fn stamp(&self) -> [u8; 32] {
         let stamps = self.sources.iter().map(|(file, source)| format!("{:?} {}\n", file.path, source.stamp()));

@@ -57,6 +57,7 @@ struct Shared {
     /// Cancelled when no new work is taken.
     closing: CancellationToken,
     postgres: postgres::Connections,
+    setup: http::Setup,
 }
 
 impl Server {
@@ -90,6 +91,7 @@ impl Server {
                 body_bytes,
                 closing,
                 postgres,
+                setup: http::Setup::new()?,
             }),
             listeners,
         })
@@ -104,6 +106,11 @@ impl Server {
             ))
         };
         self.listeners.iter().map(url).collect()
+    }
+
+    /// While nobody can log in: what to put after the HTTP URL, for a page that creates the first administrator.
+    pub async fn setup_link(&self) -> Result<Option<String>> {
+        self.shared.setup.link(&self.shared.gateway).await
     }
 
     /// An API key for that session's user, which only this process knows.

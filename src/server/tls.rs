@@ -24,9 +24,8 @@ impl Tls {
         let certificates =
             certificates.ok().filter(|all| !all.is_empty()).ok_or_else(|| unfit(chain, "certificate"))?;
         let private = PrivateKeyDer::from_pem_slice(&key_pem).map_err(|_| unfit(key, "unencrypted private key"))?;
-        #[expect(deprecated, reason = "the S3 client brings ring, and with a second provider rustls cannot choose")]
-        let builder = ServerConfig::builder_with_provider(rustls::crypto::ring::default_provider().into())
-            .with_safe_default_protocol_versions();
+        let builder =
+            ServerConfig::builder_with_provider(crate::wire::tls_provider()).with_safe_default_protocol_versions();
         let config = builder.and_then(|builder| builder.with_no_client_auth().with_single_cert(certificates, private));
         let config = config
             .map_err(|error| Error::Invalid(format!("the certificate and its key cannot be used together: {error}")))?;

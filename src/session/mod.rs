@@ -1,18 +1,22 @@
 //! The one way in. Policy, audit and limits are all behind it.
 
+mod console;
 mod conversions;
 mod files;
 mod loads;
 mod operations;
 mod statements;
+mod uploads;
 
 use std::sync::{Arc, Mutex};
 
 use cloakroom_policies::{Privilege, Scope};
+pub(crate) use console::Profile;
 pub use conversions::{Conversion, Converted};
 pub(crate) use loads::OpenLoad;
 pub use statements::Plan;
 use tokio_util::sync::CancellationToken;
+pub(crate) use uploads::Uploads;
 
 use crate::audit::{Action, Record, Recording};
 use crate::error::{lock, refuse};

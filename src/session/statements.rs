@@ -132,7 +132,7 @@ impl Session {
         };
         session.set_queue(queue.or(session.queue()));
         let statement = session.run_up_to_last(Statement::parse_all(&sql)?).await?;
-        match session.execute_with(&statement, &QueryOptions { tokens_as_text, part }).await? {
+        match session.execute_with(&statement, &QueryOptions { tokens_as_text, part, previewed: None }).await? {
             Outcome::Rows(rows) => Ok(rows),
             Outcome::Done(_) => refuse!("the ticket is for no query"),
         }

@@ -2,7 +2,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
 use chrono::{DateTime, Utc};
-use cloakroom_policies::{Access, Privilege, TableAccess};
+use cloakroom_policies::{Access, Principal, Privilege, TableAccess};
 use cloakroom_tokens::Mask;
 use tokio_util::sync::CancellationToken;
 
@@ -123,6 +123,20 @@ impl Caller {
             credential: Credential::Vouched,
         });
         Request { identity, ..self.request.clone() }.caller_in(&self.state)
+    }
+
+    /// As `acting_for`, for someone who holds only this role.
+    pub fn holding_only(&self, role: &Principal) -> Arc<Self> {
+        let access = self.state.policy.access_of_role(role, self.now.timestamp());
+        let (state, request) = (Arc::clone(&self.state), self.request.clone());
+        Arc::new(Self {
+            name: role.name.clone(),
+            state,
+            access,
+            now: self.now,
+            request,
+            values_revealed: Arc::default(),
+        })
     }
 
     /// For messages, which must not name a view that the caller does not know of.

@@ -65,7 +65,7 @@ pub use script::{Script, quoted_name};
 use statement::Kind;
 pub use statement::Statement;
 pub use system::{REPORTED_SETTINGS, postgres_type, setting, visible_tables};
-pub use write::{LoadMode, LoadRequest, SealedLoad};
+pub use write::{LoadMode, LoadRequest, SealedLoad, elements_lacked, write_file};
 
 use crate::Result;
 pub use crate::jobs::{Limits, Rows, Runner};

@@ -24,6 +24,7 @@ use super::statement::{Query, parse_query};
 use super::view::TableView;
 use super::{Caller, Part, Rows, engine, errors, functions, literals, row_rules, system, unsound};
 use crate::catalog::Definition;
+use crate::error::refuse;
 use crate::tables::Hold;
 use crate::{Error, Result};
 
@@ -32,6 +33,8 @@ pub struct QueryOptions {
     /// For engines that would take a number or date token for a value.
     pub tokens_as_text: bool,
     pub(crate) part: Option<Part>,
+    /// The user whose view of a table an administrator wants to see.
+    pub(crate) previewed: Option<String>,
 }
 
 /// A query whose names are settled for one caller.
@@ -99,6 +102,12 @@ impl Resolved {
                     && !view.table.primary_key.is_empty();
                 view.row_column = target.map(|target| target.row_column.clone());
                 options.part.iter().try_for_each(|part| part.rewind(view))?;
+            }
+            if let Some(user) = &options.previewed {
+                let Source::Table(view) = &mut source else {
+                    refuse!("a view has no preview; choose a table below it")
+                };
+                view.narrow_to(&caller.acting_for(Some(user))?)?;
             }
             sources.push((name.clone(), source));
         }

@@ -65,6 +65,8 @@ pub struct LeafView {
 pub struct Revealed {
     pub mask: Option<Mask>,
     pub rows: Rows,
+    /// In a preview: the other user, and the rows on which they are shown it.
+    previewed: Option<(Arc<Caller>, Rows)>,
     _proof: MayReveal,
 }
 
@@ -98,9 +100,9 @@ impl TableView {
                 // A grant on a whole table or element may reach a leaf that it does not fit.
                 View::Revealed { mask: None, .. } if !step.element.scheme().is_reversible() => None,
                 View::Revealed { mask: Some(mask), rows, proof } if !fits(&mask, step, &table) => {
-                    Some(Revealed { mask: Some(Mask::Redact), rows, _proof: proof })
+                    Some(Revealed { mask: Some(Mask::Redact), rows, previewed: None, _proof: proof })
                 }
-                View::Revealed { mask, rows, proof } => Some(Revealed { mask, rows, _proof: proof }),
+                View::Revealed { mask, rows, proof } => Some(Revealed { mask, rows, previewed: None, _proof: proof }),
                 View::Token => None,
             };
             leaves.entry(step.leaf.path[0].clone()).or_default().push(LeafView {
@@ -124,6 +126,26 @@ impl TableView {
             .map(column)
             .collect();
         Ok(Self { table, plan, readers, columns, has_system_columns: false, row_column: None, fingerprint })
+    }
+
+    /// For a preview: only the rows and columns that `user` may see too, each in the weaker of the two forms.
+    pub fn narrow_to(&mut self, user: &Arc<Caller>) -> Result<()> {
+        let Self { readers, columns, .. } = Self::new(user, &self.table.name)?;
+        let theirs: HashMap<usize, ColumnView> = columns.into_iter().map(|column| (column.index, column)).collect();
+        self.readers.extend(readers);
+        self.columns.retain(|column| theirs.contains_key(&column.index));
+        for (own, other) in
+            self.columns.iter_mut().flat_map(|column| column.leaves.iter_mut().zip(&theirs[&column.index].leaves))
+        {
+            let Some(revealed) = &mut own.revealed else { continue };
+            let mask = other.revealed.as_ref().map_or(Some(Mask::Token), |other| other.mask.clone());
+            revealed.mask = match (revealed.mask.take(), mask) {
+                (Some(own), Some(other)) if own != other => Some(Mask::Redact),
+                (own, other) => own.or(other),
+            };
+            revealed.previewed = other.revealed.as_ref().map(|other| (Arc::clone(user), other.rows.clone()));
+        }
+        Ok(())
     }
 
     pub fn stored_schema(&self) -> Schema {
@@ -154,7 +176,6 @@ impl TableView {
         spellings: &Spellings,
         part: Option<&Part>,
     ) -> common::Result<Arc<dyn TableProvider>> {
-        let filter_of = |rows: &Rows| RowFilter::of(rows, &self.table, caller);
         let (mut outputs, mut shown) = (Vec::new(), Vec::new());
         for column in &self.columns {
             let name = spellings.of(column.stored.name());
@@ -162,8 +183,12 @@ impl TableView {
             let stored = if column.is_changed() { format!("{name}\u{1}stored") } else { name.clone() };
             let mut arguments = vec![Expr::Column(Column::new_unqualified(&stored))];
             let revealed = || column.leaves.iter().filter_map(|leaf| leaf.revealed.as_ref());
-            let limits =
-                revealed().filter_map(|revealed| filter_of(&revealed.rows).transpose()).collect::<Result<_>>()?;
+            let previewed =
+                revealed().filter_map(|revealed| revealed.previewed.as_ref().map(|(user, rows)| (user, rows)));
+            let limits = revealed().map(|revealed| (caller, &revealed.rows)).chain(previewed);
+            let limits = limits
+                .filter_map(|(reader, rows)| RowFilter::of(rows, &self.table, reader).transpose())
+                .collect::<Result<_>>()?;
             let as_text_view = column.leaves.is_empty() && column.stored.data_type() == &DataType::Utf8;
             let data_type = if as_text_view { DataType::Utf8View } else { column.stored.data_type().clone() };
             outputs.push(Output {

@@ -45,7 +45,7 @@ pub async fn connect(host: &str, port: u16, uses_tls: bool, ca_file: Option<&Pat
         {
             roots.add(certificate.map_err(failed)?).map_err(failed)?;
         }
-        let config = rustls::ClientConfig::builder_with_provider(rustls::crypto::ring::default_provider().into())
+        let config = rustls::ClientConfig::builder_with_provider(crate::wire::tls_provider())
             .with_safe_default_protocol_versions()
             .map_err(failed)?
             .with_root_certificates(roots)

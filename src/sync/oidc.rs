@@ -163,7 +163,7 @@ impl Verifier {
         settings: &Oidc,
         shared: &Shared,
     ) -> Result<Bearer> {
-        let name = claims[&settings.user_claim].as_str().ok_or_else(invalid)?;
+        let name = claims[&settings.user_claim].as_str().filter(|name| !name.trim().is_empty()).ok_or_else(invalid)?;
         let is_unverified = settings.user_claim == "email"
             && (claims["email_verified"] == false || claims["email_verified"] == "false");
         let is_early = claims["iat"].as_f64() > Some((jsonwebtoken::get_current_timestamp() + LEEWAY_SECONDS) as f64);

@@ -166,7 +166,8 @@ impl Default for Ldap {
             bind_dn,
             password,
             base,
-            user_filter: "(&(objectClass=person)(!(objectClass=computer)))".into(),
+            // A server that knows no class `computer` takes its negation as undefined, which matches nothing.
+            user_filter: "(|(objectClass=inetOrgPerson)(objectClass=posixAccount)(&(objectClass=person)(!(objectClass=computer))))".into(),
             group_filter: "(|(objectClass=group)(objectClass=groupOfNames)(objectClass=groupOfUniqueNames)(objectClass=posixGroup))".into(),
             user_names: vec!["sAMAccountName".into(), "uid".into()],
             group_names: vec!["cn".into()],

@@ -16,3 +16,8 @@ pub const MESSAGE_KEY: &str = "cloakroom.message";
 pub const ROWS_KEY: &str = "cloakroom.rows";
 /// Starts the problem that ends a failed Arrow stream.
 pub const ERROR_MARK: &[u8] = b"cloakroom-error:";
+
+#[expect(deprecated, reason = "the S3 client brings ring, and with a second provider rustls cannot choose")]
+pub fn tls_provider() -> std::sync::Arc<rustls::crypto::CryptoProvider> {
+    rustls::crypto::ring::default_provider().into()
+}

@@ -13,7 +13,9 @@ use bytes::Bytes;
 use futures::StreamExt;
 use serde::de::DeserializeOwned;
 use tokio::time::timeout;
+use tokio_util::io::{StreamReader, SyncIoBridge};
 
+use super::console::{self, GUARD_HEADER};
 use super::{Answer, JSON};
 use crate::identity::{Peer, TokenScope};
 use crate::server::{BODY_BYTES, QUEUE_HEADER, Shared, in_queue};
@@ -40,8 +42,9 @@ impl FromRequest<Arc<Shared>> for Call {
         let (mut head, body) = request.into_parts();
         let peer = head.extensions.remove().ok_or_else(|| Fault::Unavailable.error("the connection has no address"))?;
         let call = Self { shared: Arc::clone(shared), peer, head, body: Some(body).into(), counted_bytes: 0 };
-        // A browser adds a remembered password to any site's form, but asks first before it sends these types.
-        if call.header(header::ORIGIN).is_some() && !matches!(call.media_type().as_str(), JSON | ARROW) {
+        // A browser adds a remembered password to any site's form, but asks first before it sends these types or a header.
+        let is_foreign = call.header(header::ORIGIN).is_some() && call.header(GUARD_HEADER).is_none();
+        if is_foreign && !matches!(call.media_type().as_str(), JSON | ARROW) {
             return Err(Error::Denied("a browser must send application/json".into()).into());
         }
         Ok(call)
@@ -54,10 +57,35 @@ impl Call {
     }
 
     pub async fn session(&self, needed: TokenScope) -> Answer<Session> {
-        Ok(in_queue(
-            self.shared.authenticate(self.header(header::AUTHORIZATION), needed, &self.peer).await?,
-            self.header(QUEUE_HEADER),
-        ))
+        let session = match self.header(GUARD_HEADER) {
+            Some(guard) => console::session(self, guard)?,
+            None => self.shared.authenticate(self.header(header::AUTHORIZATION), needed, &self.peer).await?,
+        };
+        Ok(in_queue(session, self.header(QUEUE_HEADER)))
+    }
+
+    pub fn headers(&self, name: impl AsHeaderName) -> impl Iterator<Item = &HeaderValue> {
+        self.head.headers.get_all(name).into_iter()
+    }
+
+    pub async fn parsed<T: DeserializeOwned>(&mut self) -> Answer<T> {
+        Ok(serde_json::from_slice(&self.json().await?).map_err(Error::from)?)
+    }
+
+    /// A body of any size, for a thread that may block. A body that is cut short is an error.
+    pub fn blocking_body(&self) -> impl std::io::Read + use<> {
+        let (body, stall_time) = (
+            Unread(crate::error::lock(&self.body).take().map(Body::into_data_stream)),
+            self.shared.gateway.runner().limits.stall_time,
+        );
+        let chunks = futures::stream::unfold(body, move |mut body| async move {
+            let chunk = match timeout(stall_time, body.0.as_mut()?.next()).await {
+                Ok(chunk) => chunk?.map_err(|_| std::io::Error::other("the body is cut short")),
+                Err(_) => Err(std::io::Error::other("the body stopped arriving")),
+            };
+            Some((chunk, body))
+        });
+        SyncIoBridge::new(StreamReader::new(chunks.fuse().boxed()))
     }
 
     pub fn query<T: DeserializeOwned>(&self) -> Answer<T> {
@@ -184,6 +212,15 @@ impl Drop for Call {
             .take()
             .filter(|body| !body.is_end_stream() && self.header(header::EXPECT).is_none());
         unread.into_iter().for_each(|body| drain(body.into_data_stream()));
+    }
+}
+
+/// Is drained when it is dropped.
+struct Unread(Option<BodyDataStream>);
+
+impl Drop for Unread {
+    fn drop(&mut self) {
+        self.0.take().into_iter().for_each(drain);
     }
 }
 

@@ -1,6 +1,7 @@
 //! The HTTP API, and its OpenAPI document.
 
 mod call;
+mod console;
 mod convert;
 mod json_values;
 mod loads;
@@ -9,13 +10,15 @@ mod sql;
 
 use std::sync::Arc;
 
-use axum::extract::State;
+use axum::extract::{Request, State};
 use axum::http::StatusCode;
 use axum::http::header::{self, HeaderValue};
+use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use axum::{Json, Router};
 use call::Call;
+pub use console::Setup;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
@@ -63,11 +66,23 @@ pub fn router(shared: &Arc<Shared>) -> crate::Result<Router> {
     let document = document.to_json()?;
     Ok(router
         .route("/openapi.json", get(move || std::future::ready(answer(JSON, document.clone()))))
+        .merge(console::router())
         .fallback(async || Problem::new(StatusCode::NOT_FOUND, "there is no such path; /openapi.json lists them"))
         .method_not_allowed_fallback(async || {
             Problem::new(StatusCode::METHOD_NOT_ALLOWED, "this path takes another method")
         })
+        .layer(axum::middleware::from_fn(without_login_box))
         .with_state(Arc::clone(shared)))
+}
+
+/// A challenge would make the browser open its own box for a password, over the console's.
+async fn without_login_box(request: Request, next: Next) -> Response {
+    let is_console = request.headers().contains_key(console::GUARD_HEADER);
+    let mut response = next.run(request).await;
+    if is_console {
+        response.headers_mut().remove(header::WWW_AUTHENTICATE);
+    }
+    response
 }
 
 fn add_what_is_shared(document: &mut openapi::OpenApi) {
@@ -162,7 +177,7 @@ struct Verdict {
 #[utoipa::path(post, path = "/v1/check", request_body = Question, responses((status = 200, description = "The answer", body = Verdict)))]
 async fn check(mut call: Call) -> Answer {
     let session = call.session(TokenScope::Everything).await?;
-    let Question { user, resource } = serde_json::from_slice(&call.json().await?).map_err(crate::Error::from)?;
+    let Question { user, resource } = call.parsed().await?;
     json(&Verdict { allowed: session.check(user.as_deref(), &resource).await? })
 }
 

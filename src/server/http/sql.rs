@@ -57,10 +57,14 @@ struct Ticket {
     responses((status = 200, description = "The rows", content((QueryResult = "application/json"), (String = "text/csv"), ("application/vnd.apache.arrow.stream"))))
 )]
 pub async fn run(mut call: Call) -> Answer {
+    let (encoding, outcome) = (call.accepted()?, outcome(&mut call).await?);
+    results::send(&call, outcome, encoding).await
+}
+
+pub async fn outcome(call: &mut Call) -> Answer<Outcome> {
     let session = call.session(TokenScope::Everything).await?;
-    let (encoding, (statements, options)) = (call.accepted()?, parse(&mut call, &session).await?);
-    let last = session.run_up_to_last(statements).await?;
-    results::send(&call, session.execute_with(&last, &options).await?, encoding).await
+    let (statements, options) = parse(call, &session).await?;
+    Ok(session.execute_with(&session.run_up_to_last(statements).await?, &options).await?)
 }
 
 /// The columns of a query's result, without running it
@@ -111,7 +115,7 @@ async fn parse(call: &mut Call, session: &Session) -> Answer<(Vec<Statement>, Qu
             Some(_) => return Err(Error::Invalid("\"params\" must be an array".into())),
             None => Vec::new(),
         };
-        Ok((session.bind(&script, &parameters)?, QueryOptions { tokens_as_text, part: None }))
+        Ok((session.bind(&script, &parameters)?, QueryOptions { tokens_as_text, ..QueryOptions::default() }))
     };
     call.work(parse).await
 }

@@ -1,12 +1,13 @@
-//! EXPLAIN ACCESS: what a user sees of a table, and the grants and roles behind it.
+//! EXPLAIN ACCESS: what a user or a role sees of a table, and the grants and roles behind it.
 
 use std::sync::Arc;
 
-use cloakroom_policies::{Effect, Grant, Privilege, Protected, Scope, covers};
+use cloakroom_policies::{Effect, Grant, PrincipalKind, Privilege, Protected, Scope, covers};
 use cloakroom_tokens::Mask;
 
+use super::describe::shown_as;
 use super::policy::spell_grant;
-use super::show::{Row, rows, shown_as};
+use super::show::{Row, rows};
 use super::{principals, require_administrator};
 use crate::Result;
 use crate::catalog::Storage;
@@ -19,8 +20,10 @@ pub fn access(caller: &Arc<Caller>, table: &str, user: Option<&str>) -> Result<R
     let subject = match user.filter(|user| *user != caller.name) {
         Some(user) => {
             require_administrator(caller)?;
-            principals::find(&caller.state, user, Some(cloakroom_policies::PrincipalKind::User))?;
-            caller.acting_for(Some(user))?
+            match principals::find(&caller.state, user, None)? {
+                role if role.kind == PrincipalKind::Role => caller.holding_only(role),
+                _ => caller.acting_for(Some(user))?,
+            }
         }
         None => Arc::clone(caller),
     };

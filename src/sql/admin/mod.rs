@@ -1,6 +1,7 @@
 //! Administration: users, roles, elements and grants.
 
 mod check;
+mod describe;
 mod elements;
 mod explain;
 mod grants;
@@ -36,6 +37,7 @@ pub enum Show {
     ApiKeys,
     Keys,
     Sources,
+    XacmlIds,
     Resources,
     Queues(Option<String>),
     Jobs(Option<String>),

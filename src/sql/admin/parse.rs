@@ -131,6 +131,7 @@ impl Words<'_, '_> {
             _ if self.take("policy as xacml") => Show::Xacml { tables_only: self.take("tables only") },
             _ if self.take("policy") => Show::Policy,
             _ if self.take("api keys") => Show::ApiKeys,
+            _ if self.take("xacml") => Show::XacmlIds,
             _ if self.take("sources") => Show::Sources,
             _ if self.take("resources") => Show::Resources,
             _ if self.take("queues") => Show::Queues(None),

@@ -1,20 +1,17 @@
-//! SHOW and DESCRIBE. Each lists only what its caller may know of.
+//! SHOW. Each lists only what its caller may know of.
 
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, RecordBatch, StringArray};
-use arrow::datatypes::FieldRef;
-use cloakroom_policies::{self as policies, Grant, Principal, PrincipalKind, Privilege, Scope};
+use cloakroom_policies::{Grant, Principal, PrincipalKind, Privilege, Scope};
 use cloakroom_tokens::Mask;
 
 use super::elements::columns_of;
-use super::{Show, check, explain, policy, principals, queues, reach, require_administrator, xacml};
+use super::{Show, check, describe, explain, policy, principals, queues, reach, require_administrator, xacml};
 use crate::Result;
 use crate::catalog::{ApiKey, Source, Storage};
 use crate::operations::{KeyUse, key_use};
-use crate::sql::source::shown_schema;
-use crate::sql::view::{ColumnView, LeafView, TableView};
-use crate::sql::{Caller, ELEMENT_KEY, Rows, SHOWN_AS_KEY};
+use crate::sql::{Caller, Rows};
 
 pub type Row<const N: usize> = [Option<String>; N];
 
@@ -28,17 +25,8 @@ pub fn show(what: &Show, caller: &Arc<Caller>) -> Result<Rows> {
                 .filter(|table| caller.lists(table) || (is_administrator && !matches!(table.storage, Storage::Audit)));
             rows(["table", "kind"], visible.map(|table| [Some(table.name.clone()), Some(table.kind().to_owned())]))
         }
-        Show::Columns(view) if matches!(caller.table(view)?.0.storage, Storage::View) => {
-            let row = |field: &FieldRef| {
-                let [element, shown] = [ELEMENT_KEY, SHOWN_AS_KEY].map(|key| field.metadata().get(key).cloned());
-                [
-                    Some(field.name().clone()),
-                    Some(field.data_type().to_string()),
-                    element,
-                    shown.or_else(|| (!field.data_type().is_nested()).then(|| "clear".into())),
-                ]
-            };
-            rows(["column", "type", "element", "shown_as"], shown_schema(caller, view)?.fields().iter().map(row))
+        Show::Columns(table) => {
+            rows(["column", "type", "element", "shown_as"], describe::columns(caller, table)?.into_iter())
         }
         Show::Access { table, user } => explain::access(caller, table, user.as_deref()),
         Show::Policy => require_administrator(caller)
@@ -47,10 +35,8 @@ pub fn show(what: &Show, caller: &Arc<Caller>) -> Result<Rows> {
             .and_then(|()| rows(["xacml"], [[Some(xacml::export(state, *tables_only)?)]].into_iter())),
         Show::Problems => require_administrator(caller)
             .and_then(|()| rows(["grantee", "grant", "problem"], check::problems(caller)?.into_iter())),
-        Show::Columns(table) => {
-            let columns = TableView::new(caller, table)?.columns.iter().map(describe).collect::<Result<Vec<_>>>()?;
-            rows(["column", "type", "element", "shown_as"], columns.into_iter().flatten())
-        }
+        Show::XacmlIds => require_administrator(caller)
+            .and_then(|()| rows(["id"], state.policy.xacml.keys().map(|id| [Some(id.clone())]))),
         Show::Elements => {
             let is_known = |name: &str| {
                 is_administrator
@@ -255,30 +241,6 @@ fn settings(user: &Principal) -> impl Iterator<Item = String> {
 /// Without the column that `shift` goes by, which may be hidden.
 pub fn mask_name(mask: &Mask) -> String {
     if let Mask::Shift { days, .. } = mask { format!("shift({days})") } else { mask.to_string() }
-}
-
-pub fn shown_as(leaf: &LeafView) -> String {
-    leaf.revealed.as_ref().map_or("token".to_owned(), |revealed| {
-        let rows = if revealed.rows == policies::Rows::All { "" } else { ", NULL on some rows" };
-        revealed.mask.as_ref().map_or("clear".into(), |mask| format!("mask {}", mask_name(mask))) + rows
-    })
-}
-
-/// A row for the column, and one for each protected leaf inside it.
-fn describe(column: &ColumnView) -> Result<Vec<Row<4>>> {
-    let protection = |leaf: &LeafView| [Some(leaf.step.element.name().to_owned()), Some(shown_as(leaf))];
-    let is_whole = |leaf: &&LeafView| leaf.step.leaf.path.len() == 1;
-    let [element, shown] = column
-        .leaves
-        .iter()
-        .find(is_whole)
-        .map_or([None, column.leaves.is_empty().then(|| "clear".into())], protection);
-    let mut rows = vec![[Some(column.stored.name().clone()), Some(column.shown_type()?.to_string()), element, shown]];
-    rows.extend(column.leaves.iter().filter(|leaf| !is_whole(leaf)).map(|leaf| {
-        let [element, shown] = protection(leaf);
-        [Some(leaf.step.leaf.name()), None, element, shown]
-    }));
-    Ok(rows)
 }
 
 fn list(items: impl Iterator<Item = String>) -> Option<String> {

@@ -17,7 +17,7 @@ use arrow::datatypes::DataType;
 use cloakroom_policies::Privilege;
 pub use compose::Target;
 pub use parse::starts_statement;
-pub use parts::{LoadMode, LoadRequest, SealedLoad};
+pub use parts::{LoadMode, LoadRequest, SealedLoad, elements_lacked, write_file};
 use tokio_util::sync::CancellationToken;
 
 use super::query::{QueryOptions, Resolved};

@@ -1,10 +1,11 @@
 //! Loads from clients: each part is protected into a file of its own at any gateway, and one commit names the parts.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
+use cloakroom_formats::Source;
 use cloakroom_policies::Privilege;
 use cloakroom_tokens::{Leaf, leaf_values, leaves};
 use serde::{Deserialize, Serialize};
@@ -15,9 +16,9 @@ use super::create::{design, require_create};
 use super::rows::sees_every_row;
 use crate::catalog::{PastLoad, State, Storage, StoredFile, Table};
 use crate::error::refuse;
-use crate::files::{Dataset, MemoryRows, examine, no_progress};
+use crate::files::{Dataset, MemoryRows, Opener, examine, no_progress};
 use crate::names::{self, CLEAR, DROP, new_name};
-use crate::sql::{Caller, Direction, SHOWN_AS_KEY};
+use crate::sql::{Caller, Direction, Request, SHOWN_AS_KEY};
 use crate::tables::{Arrival, Load, NewFiles};
 use crate::{Error, Result};
 
@@ -98,34 +99,21 @@ impl SealedLoad {
         for (element, values) in protected_values(&table, batches)? {
             caller.spend(Privilege::Tokenize, element, values).await?;
         }
-        let mut written = block_in_place(|| {
-            let unjudged = examine(&dataset, |leaf| table.blank.contains(&leaf.path))?;
-            if let Some((column, found)) =
-                unjudged.into_iter().find_map(|(sample, found)| Some((sample.path.join("."), found?)))
-            {
-                refuse!(
-                    "the column {column:?} looks sensitive ({}), and the table has no rule for it; create the table with an element for it, or with `clear`",
-                    found.kind
-                );
-            }
-            let check = RowCheck::new(caller, &table)?;
-            caller.services().tables.writer(&caller.state, &table)?.protect(
-                &dataset,
-                &no_progress(),
-                &caller.request.runner,
-                &|stored| caller.request.require_wanted().and_then(|()| check.admit(stored)),
-            )
-        })?;
-        caller.request.require_wanted()?;
+        let mut written = block_in_place(|| write(caller, &table, &dataset, &|_| Ok(())))?;
         written.keep();
         caller.request.activity.note(|record| record.rows = Some(written.files.iter().map(|file| file.rows).sum()));
         Ok(std::mem::take(&mut written.files))
     }
 
     pub async fn commit(&self, caller: &Arc<Caller>, files: Vec<StoredFile>) -> Result<u64> {
+        self.commit_own(caller, NewFiles::borrowed(files)).await
+    }
+
+    /// For files that this process wrote, which are removed if it fails.
+    pub async fn commit_own(&self, caller: &Arc<Caller>, files: NewFiles) -> Result<u64> {
         let arrival = if self.mode == LoadMode::Overwrite { Arrival::Replace } else { Arrival::Append };
         let (is_new, ids) = (self.new_table.is_some(), vec![format!("{}{}", PastLoad::PARTS, self.id)]);
-        let load = Load { table: self.table(caller)?, is_new, files: NewFiles::borrowed(files), arrival, ids };
+        let load = Load { table: self.table(caller)?, is_new, files, arrival, ids };
         let recheck = |state: &Arc<State>| self.table(&caller.request.caller_in(state)?).map(|_| Vec::new());
         caller.services().tables.load(load, &caller.request.activity, recheck).await
     }
@@ -145,6 +133,79 @@ impl SealedLoad {
             Err(changed())
         }
     }
+}
+
+/// Begins a load and writes a whole file as its one part. It blocks.
+pub fn write_file(
+    request: &Request,
+    name: &str,
+    columns: &BTreeMap<String, String>,
+    source: Arc<dyn Source>,
+) -> Result<(SealedLoad, NewFiles)> {
+    let (tables, runner) = (&request.services.tables, &request.runner);
+    let existing = runner.block_on(request.caller())?.table_for(Privilege::Insert, &name.to_lowercase()).ok();
+    if existing.is_some() && !columns.is_empty() {
+        refuse!("the table {name} exists; choose another name, or add to it under its own rules");
+    }
+    let known_fields = existing.iter().flat_map(|table| table.layout.schema.fields()).cloned();
+    Opener::of_source(&tables.formats, source).expecting(known_fields).with_dataset(true, |dataset| {
+        dataset.require_clear()?;
+        let creation = Some((Arc::clone(&dataset.layout.schema), columns.clone()));
+        let wanted = LoadRequest { table: name.to_owned(), mode: LoadMode::Append, creation };
+        let load = runner.block_on(async { SealedLoad::begin(&request.caller().await?, &wanted).await })?;
+        // The load may have made elements.
+        let caller = runner.block_on(request.caller())?;
+        let table = load.table(&caller)?;
+        let spend = |stored: &RecordBatch| {
+            let counts = protected_values(&table, std::slice::from_ref(stored))?;
+            counts
+                .into_iter()
+                .try_for_each(|(element, values)| runner.block_on(caller.spend(Privilege::Tokenize, element, values)))
+        };
+        Ok((load, write(&caller, &table, &dataset.under(&table.layout, &table.dropped, None)?, &spend)?))
+    })
+}
+
+/// The elements of a table, or of one that these treatments would make, on which the caller has no TOKENIZE.
+pub async fn elements_lacked(
+    caller: &Arc<Caller>,
+    name: &str,
+    schema: &SchemaRef,
+    columns: &BTreeMap<String, String>,
+) -> Result<BTreeSet<String>> {
+    let name = new_name("a table", name)?;
+    let table = match caller.state.tables.contains_key(&name) {
+        true => caller.table_for(Privilege::Insert, &name)?,
+        false => Arc::new(new_table(caller, &name, schema, columns).await?),
+    };
+    let elements = table.layout.protections.iter().map(|leaf| leaf.element.clone());
+    Ok(elements.filter(|element| caller.access.tokenize(element).is_none()).collect())
+}
+
+fn write(
+    caller: &Arc<Caller>,
+    table: &Table,
+    dataset: &Dataset,
+    count: &(dyn Fn(&RecordBatch) -> Result<()> + Sync),
+) -> Result<NewFiles> {
+    let unjudged = examine(dataset, |leaf| table.blank.contains(&leaf.path))?;
+    if let Some((column, found)) =
+        unjudged.into_iter().find_map(|(sample, found)| Some((sample.path.join("."), found?)))
+    {
+        refuse!(
+            "the column {column:?} looks sensitive ({}), and the table has no rule for it; create the table with an element for it, or with `clear`",
+            found.kind
+        );
+    }
+    let (check, request) = (RowCheck::new(caller, table)?, &caller.request);
+    let admit = |stored| request.require_wanted().and_then(|()| count(&stored)).and_then(|()| check.admit(stored));
+    let written = caller.services().tables.writer(&caller.state, table)?.protect(
+        dataset,
+        &no_progress(),
+        &request.runner,
+        &admit,
+    )?;
+    request.require_wanted().map(|()| written)
 }
 
 /// A table that exists only in the load until its commit. Any new elements are committed now, since keys must be
