@@ -91,8 +91,8 @@ def test_bad_settings_are_refused_without_their_secrets(site, hr):
         ({"kind": "csv"}, "ldap"),
         ({"url": None}, "url"),
         ({"pol": "1s"}, "pol"),
-        ({"poll": "soon"}, "poll"),
-        ({"may_adopt": "yes"}, "may_adopt"),
+        ({"poll": "soon"}, "time"),
+        ({"may_adopt": "yes"}, "boolean"),
         ({"url": hr.settings["url"].replace("postgres:", "oracle:")}, "url"),
     ]:
         refused = site.define("hr", hr.settings | settings)
