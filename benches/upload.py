@@ -52,9 +52,9 @@ def answer(response: httpx.Response) -> Any:
 
 
 def measure(cloakroom: Cloakroom, key: str, path: Path, rows: int) -> None:
-    guard = {"Cloakroom-Console": "1"}
+    guard = {"Cloakroom-Console": "none"}
     with cloakroom.serve() as gateway, httpx.Client(base_url=gateway.url, headers=guard, timeout=3600) as client:
-        answer(client.post("/console/login", json={"api_key": key}))
+        client.headers["Cloakroom-Console"] = answer(client.post("/console/login", json={"api_key": key}))["guard"]
         headers = {"Content-Type": "application/octet-stream", "Content-Length": str(path.stat().st_size)}
         start = time.perf_counter()
         scan = answer(

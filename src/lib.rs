@@ -5,12 +5,12 @@
 //! [`Client`] of a running gateway, which also plugs into DataFusion.
 
 mod audit;
+mod caller;
 mod catalog;
 pub mod cli;
 mod client;
 mod error;
 mod files;
-mod gateway;
 mod identity;
 mod jobs;
 mod names;
@@ -32,9 +32,9 @@ pub use error::{Error, Fault, Result};
 #[doc(hidden)]
 pub use files::Descriptor;
 pub use files::{Destination, Input, Output, Progress, TextSettings};
-pub use gateway::Gateway;
+pub use jobs::Limits;
 pub use operations::{Erasure, Findings, Rotation};
 pub use protect::{Decision, Report, Rules, ScanReport, Target, scan};
 pub use server::{Server, ServerOptions};
-pub use session::{Conversion, Converted, Plan, Session};
-pub use sql::{Direction, Done, Limits, Outcome, Parameter, QueryOptions, Rows, Script, Statement};
+pub use session::{Conversion, Converted, Gateway, Plan, Session};
+pub use sql::{Direction, Done, Outcome, Parameter, QueryOptions, Rows, Script, Statement};

@@ -54,7 +54,7 @@ async function preview(me, table, user, again) {
 }
 
 function weakerNote(user, { columns }, theirs) {
-  const shown = new Map(columns.map((column) => [column.name, column.shown_as ?? "clear"]));
+  const shown = new Map(columns.map((column) => [column.name, column.shown_as]));
   const differs = ({ column, shown_as }) => shown.has(column) && shown.get(column) !== parseShown(shown_as).kind;
   const names = [...new Set(theirs.filter(differs).map((reason) => reason.column))];
   const some = names.slice(0, 10).join(", ") + (names.length > 10 ? " and others" : "");

@@ -7,7 +7,7 @@ import { typeName } from "../lib/format.js";
 import { placeOf } from "../lib/place.js";
 import { spell } from "../lib/sql.js";
 import { button } from "../parts/controls.js";
-import { markOf } from "../parts/marks.js";
+import { isOpen, mark } from "../parts/marks.js";
 import { browser } from "../parts/pager.js";
 import { failure, loadInto } from "../parts/states.js";
 
@@ -56,7 +56,12 @@ function columnList(columns, insert) {
   function item(column) {
     const choose = () => insert(column.path.map(spell).join("."));
     const name = button(column.column, choose, { class: "bare", title: column.column });
-    return h("li", {}, name, markOf(column) ?? h("small", { title: column.type }, typeName(column.type ?? "")));
+    return h(
+      "li",
+      {},
+      name,
+      isOpen(column) ? h("small", { title: column.type }, typeName(column.type)) : mark(column.shown_as),
+    );
   }
   function draw() {
     fill(items, view.show(columns, (column) => column.column).map(item));

@@ -13,12 +13,12 @@ const SCHEMES = ["siv", "gcm", "digits", "shape", "integer", "decimal", "date", 
 const UNDECIDED = "";
 
 export function review({ me, file, scan, onDiscard, onLoaded }) {
-  const elements = [...new Set(scan.elements)];
+  const elements = scan.elements;
   // A finding that this user cannot apply must be decided by them, never left clear by default.
-  const proposed = ({ treatment }) =>
-    treatment ? (me.is_administrator || elements.includes(treatment) ? treatment : UNDECIDED) : "clear";
+  const proposed = (column) =>
+    isFinding(column) && !elements.includes(column.treatment) ? UNDECIDED : column.treatment;
   const columns = scan.columns.map((column) => ({ ...column, chosen: proposed(column) }));
-  const findingsFirst = columns.toSorted((a, b) => !a.treatment - !b.treatment);
+  const findingsFirst = columns.toSorted((a, b) => isFinding(b) - isFinding(a));
   const tally = h("span", { class: "quiet", role: "status" });
   const retally = () => fill(tally, summary(columns));
 
@@ -30,8 +30,8 @@ export function review({ me, file, scan, onDiscard, onLoaded }) {
     columns: [
       ["Column", (column) => h("strong", {}, column.name), "wraps"],
       ["Type", (column) => h("small", { title: column.type }, typeName(column.type))],
-      ["What the scan found", (column) => (column.treatment ? column.reason : h("small", {}, "nothing")), "wraps"],
-      ["Store as", (column) => treatmentChooser(me, column, elements, retally)],
+      ["What the scan found", (column) => column.reason ?? h("small", {}, "nothing"), "wraps"],
+      ["Store as", (column) => treatmentChooser(column, elements, retally)],
     ],
   });
 
@@ -63,12 +63,11 @@ export function review({ me, file, scan, onDiscard, onLoaded }) {
   return card(`${file.name}, ${bytes(file.size)}`, choices);
 }
 
-function treatmentChooser(me, column, elements, onChange) {
-  const offered = new Set([...elements, ...(me.is_administrator && column.treatment ? [column.treatment] : [])]);
+function treatmentChooser(column, elements, onChange) {
   const words = (name) => (SCHEMES.includes(name) ? `Its own element (${name})` : `Element ${name}`);
   const options = [
     column.chosen === UNDECIDED && [UNDECIDED, "Choose…"],
-    ...[...offered].map((name) => [name, words(name)]),
+    ...elements.map((name) => [name, words(name)]),
     ["clear", "Not protected"],
     ["drop", "Leave it out"],
   ];
@@ -82,9 +81,14 @@ function treatmentChooser(me, column, elements, onChange) {
   return h("div", { class: "treatment" }, select(null, options.filter(Boolean), column.chosen, props), outcome);
 }
 
-function outcomeOf({ chosen, treatment }) {
+function isFinding(column) {
+  return column.treatment !== "clear";
+}
+
+function outcomeOf(column) {
+  const { chosen, treatment } = column;
   if (chosen === UNDECIDED) return badge(`you may not use ${treatment}`, "bad");
-  if (chosen === "clear") return treatment && mark("clear");
+  if (chosen === "clear") return isFinding(column) && mark("clear");
   return chosen === "drop" ? badge("dropped") : mark("token");
 }
 
@@ -109,7 +113,7 @@ function agreeToAppend(table) {
 }
 
 function agreeToClear(columns) {
-  const names = columns.filter((column) => column.treatment && column.chosen === "clear").map((column) => column.name);
+  const names = columns.filter((column) => isFinding(column) && column.chosen === "clear").map((column) => column.name);
   const consequence = `Everyone who may read the table will see the real values of ${names.join(", ")}.`;
   return !names.length || confirm("Leave sensitive columns unprotected?", consequence, "Store them unprotected");
 }

@@ -18,8 +18,8 @@ export function mark(shownAs) {
 }
 
 /** A column that is not protected is clear to all who can select it, which is no news. */
-export function markOf({ element, shown_as }) {
-  return element || shown_as !== "clear" ? shown_as && mark(shown_as) : null;
+export function isOpen({ element, shown_as }) {
+  return !shown_as || (shown_as === "clear" && !element);
 }
 
 export function legend() {

@@ -5,14 +5,18 @@ import { clip, typeName } from "../lib/format.js";
 import { button } from "./controls.js";
 import { inform } from "./dialog.js";
 import { scroller, unseen } from "./listing.js";
-import { mark } from "./marks.js";
+import { isOpen, mark } from "./marks.js";
 import { browser, pager } from "./pager.js";
 
 const [ROWS, COLUMNS, CHARACTERS] = [100, 30, 60];
 const NUMERIC = ["integer", "float", "decimal"];
 
 export function results({ columns, rows }, ...tools) {
-  const numbered = columns.map((column, index) => ({ ...column, index }));
+  const numbered = columns.map((column, index) => ({
+    ...column,
+    index,
+    shown_as: isOpen(column) ? null : column.shown_as,
+  }));
   const positions = [...rows.keys()];
   const [down, across] = [pager("rows", ROWS, draw), browser("columns", COLUMNS, draw, COLUMNS)];
   const frame = scroller("Result");

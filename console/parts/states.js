@@ -7,11 +7,11 @@ const HEADLINES = {
   0: "No answer",
   401: "Not logged in",
   403: "The policy does not allow this",
-  408: "That took too long",
-  409: "Something changed meanwhile",
+  409: "That did not go through",
   413: "That is too large",
   429: "Too many at once",
   503: "The gateway cannot do this just now",
+  504: "That took too long",
 };
 const NOTICE_MILLISECONDS = 7000;
 

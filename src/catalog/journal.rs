@@ -21,7 +21,10 @@ pub struct Entry {
 
 pub async fn append(connection: &mut AnyConnection, key: &Key, seal_before: &[u8], entry: &Entry) -> Result<()> {
     let json = serde_json::to_vec(entry)?;
-    if json.len() <= LARGEST_ENTRY {
+    // Older entries would keep a source's secrets, or traces of an erased person's rows.
+    if entry.changes.iter().any(|change| matches!(change, Err(RecordId::Source(_)) | Ok(Record::Erased(..)))) {
+        sqlx::query("DELETE FROM journal").execute(connection).await?;
+    } else if json.len() <= LARGEST_ENTRY {
         let insert = "INSERT INTO journal SELECT coalesce(max(number), 0) + 1, $1, $2 FROM journal";
         sqlx::query(insert)
             .bind(hex::encode(seal_before))

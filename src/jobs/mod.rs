@@ -3,6 +3,7 @@
 
 mod runner;
 mod schedule;
+mod sorting;
 mod spill;
 mod workers;
 

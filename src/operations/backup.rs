@@ -8,10 +8,10 @@ use std::sync::Arc;
 use cloakroom_formats::{Pace, PendingFile, SourceReader, in_order, storage};
 use tokio::task::block_in_place;
 
+use crate::caller::Request;
 use crate::catalog::{Catalog, Change, Home, Record, RecordId, State, StoredFile, Table};
 use crate::error::refuse;
 use crate::files::{PendingFolder, shown};
-use crate::sql::Request;
 use crate::tables::{Hold, Tables, retrying};
 use crate::{Error, Result};
 

@@ -8,9 +8,9 @@ use arrow::array::{Array, ArrayRef, RecordBatch};
 use cloakroom_formats::{Pace, Selection, in_order};
 use tokio::task::block_in_place;
 
+use crate::caller::Request;
 use crate::catalog::{Change, ElementDefinition, Fingerprint, Record, RecordId, State, Storage, StoredFile, Table};
 use crate::error::refuse;
-use crate::sql::Request;
 use crate::subjects::{Erased, Fingerprints};
 use crate::tables::{Isolation, Opened, TableChange, Tables, retrying};
 use crate::{Error, Result};

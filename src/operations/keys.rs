@@ -7,9 +7,9 @@ use cloakroom_keys::{Place, Roots};
 use tokio::task::block_in_place;
 
 use crate::Result;
+use crate::caller::Request;
 use crate::catalog::{Change, Protection, State, Storage, Table, key_name};
 use crate::error::refuse;
-use crate::sql::Request;
 
 pub struct KeyUse {
     pub status: &'static str,

@@ -5,11 +5,11 @@ use std::sync::Arc;
 use cloakroom_formats::DataKey;
 use tokio::task::block_in_place;
 
+use crate::caller::Request;
 use crate::catalog::{
     Change, ElementDefinition, Record, RecordId, Retired, Staged, State, Storage, StoredFile, Table, key_name,
 };
 use crate::error::refuse;
-use crate::sql::Request;
 use crate::tables::{Isolation, NewFiles, TableChange, Tables, retrying};
 use crate::{Error, Result};
 

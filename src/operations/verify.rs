@@ -6,10 +6,10 @@ use cloakroom_formats::{Pace, Selection, in_order};
 use tokio::task::block_in_place;
 
 use crate::Result;
+use crate::caller::Caller;
 use crate::catalog::{State, Storage, StoredFile, Table};
 use crate::error::refuse;
 use crate::files::Dataset;
-use crate::sql::{Caller, damaged_grants};
 use crate::tables::Tables;
 
 #[derive(Default)]
@@ -30,8 +30,7 @@ pub async fn verify(caller: &Arc<Caller>, is_backup: bool) -> Result<Findings> {
     let unfinished = rotations
         .map(|element| format!("keys rotate --element {}", element.name))
         .chain(caller.state.unfinished.clone());
-    let mut findings =
-        Findings { damage: damaged_grants(caller), unfinished: unfinished.collect(), ..Findings::default() };
+    let mut findings = Findings { unfinished: unfinished.collect(), ..Findings::default() };
     for name in caller.state.tables.keys() {
         let snapshot = || async {
             let state = tables.catalog.state().await?;

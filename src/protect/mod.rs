@@ -23,7 +23,7 @@ pub use scan::{ScanReport, scan};
 use crate::audit::Activity;
 use crate::catalog::Catalog;
 use crate::files::{Output, Progress};
-use crate::sql::Runner;
+use crate::jobs::Runner;
 use crate::subjects::Erased;
 use crate::tables::Tables;
 

@@ -3,8 +3,11 @@
 mod console;
 mod conversions;
 mod files;
+mod gateway;
+mod homes;
 mod loads;
 mod operations;
+mod sources;
 mod statements;
 mod uploads;
 
@@ -13,18 +16,19 @@ use std::sync::{Arc, Mutex};
 use cloakroom_policies::{Privilege, Scope};
 pub(crate) use console::Profile;
 pub use conversions::{Conversion, Converted};
+pub use gateway::Gateway;
 pub(crate) use loads::OpenLoad;
 pub use statements::Plan;
 use tokio_util::sync::CancellationToken;
 pub(crate) use uploads::Uploads;
 
 use crate::audit::{Action, Record, Recording};
+use crate::caller::Request;
 use crate::error::{lock, refuse};
 use crate::files::Progress;
 use crate::identity::{Identity, Sealer};
 use crate::jobs::{Admitted, Job};
-use crate::sql::{self, Request};
-use crate::{Error, Gateway, Result};
+use crate::{Error, Result, sql};
 
 /// Each call decides anew what its user may do, from the catalog as it is then, and leaves an audit record.
 #[derive(Clone)]

@@ -4,20 +4,21 @@ use std::path::Path;
 use std::sync::Arc;
 
 use arrow::array::ArrayRef;
-use cloakroom_formats::{Formats, Part, Sink, WriteSpec};
+use cloakroom_formats::{Part, Sink, WriteSpec};
 use cloakroom_policies::MayReveal;
 use futures::TryStreamExt;
 use tokio::task::block_in_place;
 
 use super::Session;
 use super::files::not_operator;
+use crate::Result;
 use crate::audit::{self, Action};
+use crate::caller::Caller;
 use crate::catalog::{State, Storage};
 use crate::error::{lock, refuse};
 use crate::files::{Destination, Output, Written, next_part, write_parts, write_to_stdout};
-use crate::operations::{self, Erasure, Findings, Rotation};
-use crate::sql::{self, Caller, Rows, Statement};
-use crate::{Creation, Gateway, Home, Limits, Result};
+use crate::operations::{self, Erasure, Rotation};
+use crate::sql::{self, Rows, Statement};
 
 impl Session {
     /// Returns the new version of a key in the keyring.
@@ -104,36 +105,7 @@ impl Session {
         self.as_operator(Action::Export, "export", export).await
     }
 
-    /// A source makes gateways connect where it says, so only the operator sets one up.
-    pub async fn add_source(&self, name: &str, settings: &str) -> Result<()> {
-        let add =
-            async |caller: Arc<Caller>, _| self.gateway.syncer().add(name, settings, &caller.request.activity).await;
-        self.as_operator(Action::Change, &format!("sync add {name}"), add).await
-    }
-
-    pub async fn remove_source(&self, name: &str) -> Result<()> {
-        let remove = async |caller: Arc<Caller>, _| self.gateway.syncer().remove(name, &caller.request.activity).await;
-        self.as_operator(Action::Change, &format!("sync remove {name}"), remove).await
-    }
-
-    /// Reads one source, or all. For each, it gives what was left out, or why it failed.
-    pub async fn sync(
-        &self,
-        only: Option<&str>,
-        allows_removals: bool,
-    ) -> Result<Vec<(String, Result<Option<String>>)>> {
-        let sync = async |caller: Arc<Caller>, _| {
-            let (only, mut outcomes) = (only.map(|name| caller.state.source(name)).transpose()?, Vec::new());
-            for name in caller.state.sources.keys().filter(|name| only.is_none_or(|only| only.name == **name)) {
-                outcomes.push((name.clone(), self.gateway.syncer().run_once(name, allows_removals).await));
-            }
-            Ok(outcomes)
-        };
-        self.as_operator(Action::Sync, if allows_removals { "sync run --allow-removals" } else { "sync run" }, sync)
-            .await
-    }
-
-    async fn as_operator<T>(
+    pub(super) async fn as_operator<T>(
         &self,
         action: Action,
         command: &str,
@@ -147,41 +119,6 @@ impl Session {
             work(caller, proof).await
         };
         recording.finish(run.await)
-    }
-
-    /// It leaves no record, so it works on a backup, and on a log that is too damaged to add to.
-    async fn verify(&self, is_backup: bool) -> Result<Findings> {
-        let (recording, request) = self.begin(Action::Statement)?;
-        let findings = async { operations::verify(&request.caller().await?, is_backup).await };
-        recording.finish_if_failed(Ok(findings.await))?
-    }
-}
-
-impl Gateway {
-    pub async fn verify(&self) -> Result<Findings> {
-        self.operator().verify(false).await
-    }
-
-    /// `home` tells where the keys are.
-    pub async fn verify_backup(home: &Home, folder: &Path, formats: Formats) -> Result<Findings> {
-        let backup =
-            Self::open(operations::backup_in(home, folder)?, Creation::Never, formats, Limits::default()).await?;
-        let findings = backup.operator().verify(true).await;
-        backup.close().await.and(findings)
-    }
-
-    /// Does nothing but report, if the backup is damaged.
-    pub async fn restore(home: Home, folder: &Path, formats: Formats) -> Result<Findings> {
-        let open = |home| Self::open(home, Creation::Never, formats.clone(), Limits::default());
-        let backup = open(operations::backup_in(&home, folder)?).await?;
-        let findings = backup.operator().verify(true).await?;
-        if findings.damage.is_empty() {
-            operations::restore(&backup.0.services.tables, &home).await?;
-            let restored = open(home).await?;
-            restored.operator().as_operator(Action::Restore, "restore", async |_, _| Ok(())).await?;
-            restored.close().await?;
-        }
-        backup.close().await.map(|()| findings)
     }
 }
 

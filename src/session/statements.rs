@@ -6,11 +6,12 @@ use serde::{Deserialize, Serialize};
 
 use super::Session;
 use crate::audit::{Action, Recording};
+use crate::caller::Request;
 use crate::catalog::Table;
 use crate::error::{lock, refuse};
 use crate::identity::{Identity, Peer};
 use crate::jobs::Admitted;
-use crate::sql::{self, Outcome, Parameter, Part, QueryOptions, Request, Rows, Script, Statement};
+use crate::sql::{self, Outcome, Parameter, Part, QueryOptions, Rows, Script, Statement};
 use crate::{Error, Fault, Gateway, Result};
 
 const MOST_RUNNING: usize = 256;

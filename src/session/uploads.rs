@@ -15,10 +15,11 @@ use tokio_util::sync::CancellationToken;
 
 use super::Session;
 use crate::audit::Action;
+use crate::caller::Caller;
 use crate::error::{lock, refuse};
 use crate::files::{Opener, examine};
 use crate::names::{CLEAR, Paths};
-use crate::sql::{self, Caller, Statement, quoted_name};
+use crate::sql::{self, Statement, quoted_name};
 use crate::{Error, Fault, Result};
 
 const LIFE: Duration = Duration::from_secs(3600);
@@ -83,7 +84,9 @@ impl Session {
             {
                 return Err(Error::Denied(format!("{} needs CREATE or INSERT to upload a file", caller.name)));
             } else if Arc::strong_count(&uploads.bytes) > MOST {
-                return Err(Fault::Throttled { wait_seconds: 60 }.error(format!("the gateway holds {MOST} uploads already")));
+                return Err(
+                    Fault::Throttled { wait_seconds: 60 }.error(format!("the gateway holds {MOST} uploads already"))
+                );
             }
             let (name, limit) =
                 (name.rsplit(['/', '\\']).next().unwrap_or(name).to_owned(), request.runner.limits.spill_bytes);

@@ -7,7 +7,7 @@ use arrow::array::{Array, ArrayRef};
 use cloakroom_policies::Privilege;
 use cloakroom_tokens::Element;
 
-use super::Caller;
+use crate::caller::Caller;
 use crate::catalog::{ElementDefinition, Table};
 use crate::error::refuse;
 use crate::subjects::{self, Fingerprints};

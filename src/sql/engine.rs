@@ -12,10 +12,11 @@ use datafusion::logical_expr::{LogicalPlan, ScalarUDF};
 use datafusion::optimizer::{Optimizer, OptimizerRule};
 use datafusion::prelude::SessionConfig;
 
-use super::in_lists::KeepListsApart;
-use super::in_subqueries::ThreeValuedIn;
+use super::bounds;
 use super::late_reveal::LateReveal;
-use super::{Runner, bounds};
+use super::mend::in_lists::KeepListsApart;
+use super::mend::in_subqueries::ThreeValuedIn;
+use crate::jobs::Runner;
 
 pub const CATALOG: &str = "cloakroom";
 pub const SCHEMA: &str = "public";

@@ -11,9 +11,10 @@ use futures::StreamExt;
 use super::guard::{Mark, Seen};
 use super::lineage::{self, Origins};
 use super::query::{QueryOptions, Resolved};
-use super::statement::Kind;
-use super::{Caller, Rows, Statement};
+use super::text::statement::Kind;
+use super::{Rows, Statement};
 use crate::Result;
+use crate::caller::Caller;
 use crate::error::refuse;
 use crate::subjects::{self, Fingerprints};
 
@@ -30,7 +31,7 @@ pub async fn pseudonymized(
     recipient: &str,
     _: MayReveal,
 ) -> Result<(Rows, Vec<String>)> {
-    let Kind::Query(query @ super::statement::Query { explain: None, .. }) = &statement.kind else {
+    let Kind::Query(query @ super::text::statement::Query { explain: None, .. }) = &statement.kind else {
         refuse!("only a query can be exported")
     };
     let resolved = Resolved::new(query, Arc::clone(&caller), &QueryOptions::default())?;

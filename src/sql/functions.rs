@@ -15,8 +15,10 @@ use datafusion::logical_expr::{
 use datafusion::physical_expr::PhysicalExpr;
 use datafusion::physical_expr::expressions::{Column, InListExpr};
 
+use super::Direction;
 use super::guard::Marks;
-use super::{Caller, Direction, errors};
+use crate::caller::Caller;
+use crate::error::engine_errors;
 use crate::{Error, Result};
 
 /// What a function means to the guard.
@@ -86,7 +88,7 @@ pub fn one_of(tokens: ArrayRef) -> common::Result<Arc<ScalarUDF>> {
         let batch = RecordBatch::try_new(Arc::clone(&schema), vec![cast(&columns[0], schema.field(0).data_type())?])?;
         test.evaluate(&batch)
             .and_then(|found| found.into_array(rows))
-            .map_err(|error| errors::while_running(&error, true))
+            .map_err(|error| engine_errors::while_running(&error, true))
     };
     Ok(Function::pure("is_wanted", Role::OneOf(tokens), 1, DataType::Boolean, body))
 }

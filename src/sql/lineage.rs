@@ -8,10 +8,10 @@ use datafusion::common::{Column, DFSchemaRef};
 use datafusion::datasource::source_as_provider;
 use datafusion::logical_expr::{Distinct, Expr, LogicalPlan};
 
-use super::barrier::Barrier;
 use super::functions::{Function, Role};
 use super::guard::{Marks, Seen};
-use super::view_barrier::ViewBarrier;
+use super::scan::barrier::Barrier;
+use super::scan::view_barrier::ViewBarrier;
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub struct Origins {

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use cloakroom_policies::{Effect, Privilege, Rows, Scope};
 
-use super::Caller;
-use super::statement::{tokenize, words};
+use super::text::statement::{tokenize, words};
+use crate::caller::Caller;
 use crate::catalog::{Definition, State, Storage, Table};
 use crate::error::refuse;
 use crate::{Error, Result};

@@ -3,72 +3,50 @@
 //! A query's path: `spelling` settles the case of names, `engine` plans it over the `view` of each table that
 //! the caller may see, `guard` checks how it uses tokens, `late_reveal` leaves them tokens for as long as it can,
 //! and the `barrier` reads only the rows and columns that the policy lets through.
-//!
 
 mod admin;
-mod barrier;
-mod barrier_exec;
 mod bounds;
-mod caller;
 mod converter;
 mod engine;
-mod errors;
 mod export;
 mod functions;
 mod guard;
-mod in_lists;
-mod in_subqueries;
 mod late_reveal;
 mod lineage;
-mod literals;
 mod materialized;
-mod nesting;
-mod parameter_types;
-mod parameters;
+mod mend;
 mod parts;
 mod presentation;
-mod pruning;
 mod query;
-mod reader;
-mod redact;
-mod row_filter;
-mod row_rules;
-mod script;
-mod sieve;
-mod sorting;
+mod scan;
 mod source;
-mod spelling;
-mod statement;
-mod statistics;
 mod system;
-mod unsound;
+mod text;
 mod view;
-mod view_barrier;
-mod words;
 mod write;
 
 use std::sync::Arc;
 
 pub use admin::{choose_queue, damaged_grants};
 use arrow::datatypes::SchemaRef;
-pub use caller::{Caller, Request, Services};
 pub use converter::{Converter, Direction};
 pub use engine::{CATALOG, SCHEMA};
 pub use export::pseudonymized;
-pub use parameter_types::parameter_types;
-pub use parameters::Parameter;
 pub use parts::{Part, divide};
 pub use presentation::{ELEMENT_KEY, KEY_VERSION_KEY, SHOWN_AS_KEY, token_as_text};
 pub use query::QueryOptions;
-pub use redact::note_statement;
-pub use script::{Script, quoted_name};
-use statement::Kind;
-pub use statement::Statement;
 pub use system::{REPORTED_SETTINGS, postgres_type, setting, visible_tables};
+pub use text::parameter_types::parameter_types;
+pub use text::parameters::Parameter;
+pub use text::redact::note_statement;
+pub use text::script::{Script, quoted_name};
+use text::statement::Kind;
+pub use text::statement::Statement;
 pub use write::{LoadMode, LoadRequest, SealedLoad, elements_lacked, write_file};
 
 use crate::Result;
-pub use crate::jobs::{Limits, Rows, Runner};
+use crate::caller::{Caller, Request};
+pub use crate::jobs::Rows;
 use crate::tables::retrying;
 
 pub enum Outcome {

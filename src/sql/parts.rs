@@ -9,11 +9,12 @@ use datafusion::common::tree_node::TreeNode;
 use datafusion::logical_expr::{Expr, LogicalPlan};
 use serde::{Deserialize, Serialize};
 
+use super::Statement;
 use super::query::{Planned, QueryOptions, Resolved};
 use super::source::Source;
-use super::statement::Kind;
+use super::text::statement::Kind;
 use super::view::TableView;
-use super::{Caller, Statement};
+use crate::caller::Caller;
 use crate::catalog::{Storage, Table};
 use crate::tables::Opened;
 use crate::{Error, Result};
@@ -81,7 +82,7 @@ fn is_plain(planned: &Planned) -> bool {
     let spoils = |node: &LogicalPlan| {
         Ok(match node {
             LogicalPlan::TableScan(scan) => {
-                !datafusion::datasource::source_as_provider(&scan.source)?.is::<super::barrier::Barrier>()
+                !datafusion::datasource::source_as_provider(&scan.source)?.is::<super::scan::barrier::Barrier>()
             }
             LogicalPlan::Projection(_) | LogicalPlan::Filter(_) | LogicalPlan::SubqueryAlias(_) => {
                 node.expressions().iter().any(|expr| expr.exists(is_foreign).unwrap_or(true))

@@ -17,14 +17,17 @@ use datafusion::sql::sqlparser::ast::{self, Visit};
 use futures::{FutureExt, StreamExt};
 
 use super::guard::{self, Guarded};
+use super::mend::{literals, unsound};
 use super::presentation::Presentation;
+use super::scan::row_rules;
 use super::source::{Source, Way};
-use super::spelling::Spellings;
-use super::statement::{Query, parse_query};
+use super::text::spelling::Spellings;
+use super::text::statement::{Query, parse_query};
 use super::view::TableView;
-use super::{Caller, Part, Rows, engine, errors, functions, literals, row_rules, system, unsound};
+use super::{Part, Rows, engine, functions, system};
+use crate::caller::Caller;
 use crate::catalog::Definition;
-use crate::error::refuse;
+use crate::error::{engine_errors, refuse};
 use crate::tables::Hold;
 use crate::{Error, Result};
 
@@ -173,7 +176,7 @@ impl Resolved {
         let schema = Arc::clone(&presentation.schema);
         let batches = stream.map(move |batch| {
             let _until_the_stream_ends = &holds;
-            presentation.apply(&batch.map_err(|error| errors::while_running(&error, reveals))?)
+            presentation.apply(&batch.map_err(|error| engine_errors::while_running(&error, reveals))?)
         });
         let (count, columns) = (Arc::clone(&self.caller.values_revealed), Arc::clone(&schema));
         let last_row = futures::stream::iter(self.query.explain.filter(|explain| explain.analyze)).map(move |_| {
@@ -234,7 +237,7 @@ impl Resolved {
     }
 
     pub fn explain(&self, error: &DataFusionError) -> Error {
-        match (errors::while_planning(error, &self.query.tokens), &self.query.target) {
+        match (engine_errors::while_planning(error, &self.query.tokens), &self.query.target) {
             (Error::Sql(message), Some(target)) => Error::Sql(target.hide_in(&message)),
             (other, _) => other,
         }

@@ -8,12 +8,13 @@ use cloakroom_policies::TableAccess;
 use cloakroom_tokens::Mask;
 use datafusion::catalog::TableProvider;
 
+use super::Part;
 use super::query::{QueryOptions, Resolved};
-use super::spelling::Spellings;
-use super::statement::{Query, tokenize};
+use super::scan::view_barrier::ViewBarrier;
+use super::text::spelling::Spellings;
+use super::text::statement::{Query, tokenize};
 use super::view::TableView;
-use super::view_barrier::ViewBarrier;
-use super::{Caller, Part};
+use crate::caller::Caller;
 use crate::catalog::{Storage, Table};
 use crate::error::refuse;
 use crate::{Error, Fault, Result};

@@ -16,7 +16,7 @@ use crate::error::{lock, refuse};
 use crate::files::{
     Copy, Dataset, Progress, RowPlace, Sealing, Written, next_part, no_progress, protect_once, write_parts,
 };
-use crate::sql::Runner;
+use crate::jobs::Runner;
 
 /// A write replaces whole files, so they start small. Each is also an entry in the catalog, so once there are
 /// `SMALL_FILES`, each new one holds a sixteenth of what came before it.

@@ -3,6 +3,7 @@
 
 mod cases;
 mod plain_engine;
+mod plugin;
 
 use arrow::array::RecordBatch;
 use arrow::util::display::{ArrayFormatter, FormatOptions};

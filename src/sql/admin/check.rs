@@ -12,9 +12,9 @@ use super::policy::spell_grant;
 use super::show::Row;
 use super::xacml;
 use crate::Result;
+use crate::caller::Caller;
 use crate::catalog::Table;
-use crate::sql::Caller;
-use crate::sql::row_filter::RowFilter;
+use crate::sql::scan::row_filter::RowFilter;
 
 /// Of a filter that depends on its user, this many are tried.
 const MOST_USERS_TRIED: usize = 20;

@@ -8,10 +8,11 @@ use cloakroom_policies as policies;
 
 use super::show::{Row, mask_name};
 use crate::Result;
+use crate::caller::Caller;
 use crate::catalog::{Storage, Table};
 use crate::sql::source::shown_schema;
 use crate::sql::view::{ColumnView, LeafView, TableView};
-use crate::sql::{Caller, ELEMENT_KEY, SHOWN_AS_KEY};
+use crate::sql::{ELEMENT_KEY, SHOWN_AS_KEY};
 
 /// An administrator, who grants columns, is also told of those that they cannot read.
 pub fn columns(caller: &Arc<Caller>, name: &str) -> Result<Vec<Row<4>>> {

@@ -10,10 +10,11 @@ use super::policy::spell_grant;
 use super::show::{Row, rows};
 use super::{principals, require_administrator};
 use crate::Result;
+use crate::caller::Caller;
 use crate::catalog::Storage;
 use crate::sql::source::shown_schema;
 use crate::sql::view::TableView;
-use crate::sql::{Caller, Rows, SHOWN_AS_KEY};
+use crate::sql::{Rows, SHOWN_AS_KEY};
 
 pub fn access(caller: &Arc<Caller>, table: &str, user: Option<&str>) -> Result<Rows> {
     let in_full = caller.access.is_administrator();

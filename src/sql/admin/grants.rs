@@ -6,11 +6,11 @@ use cloakroom_policies::{Effect, Grant, GrantKey, Privilege, Scope};
 use cloakroom_tokens::{Mask, Step};
 
 use super::{Decided, Object, Terms, principals, require_administrator};
+use crate::caller::Caller;
 use crate::catalog::{Change, Record, RecordId, Storage, Table};
 use crate::error::refuse;
 use crate::names::Paths;
-use crate::sql::Caller;
-use crate::sql::row_filter::RowFilter;
+use crate::sql::scan::row_filter::RowFilter;
 use crate::sql::view::check_mask;
 use crate::{Error, Result};
 

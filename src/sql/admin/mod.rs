@@ -25,7 +25,8 @@ pub use queues::{choose_queue, control};
 pub use show::show;
 use zeroize::Zeroizing;
 
-use super::{Caller, Outcome, Request, Rows};
+use super::{Outcome, Rows};
+use crate::caller::{Caller, Request};
 use crate::catalog::{Change, Record, RecordId, State, Storage, Table};
 use crate::error::refuse;
 use crate::{Error, Result};

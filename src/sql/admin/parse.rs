@@ -9,10 +9,10 @@ use zeroize::Zeroizing;
 
 use super::{Alteration, Control, Droppable, Object, Options, Settings, Show, Terms};
 use crate::names::PRIVILEGE_WORDS;
-use crate::sql::nesting::check_depth;
-use crate::sql::script::spell;
-use crate::sql::statement::Kind;
-use crate::sql::words::{Parsed, Words};
+use crate::sql::text::nesting::check_depth;
+use crate::sql::text::script::spell;
+use crate::sql::text::statement::Kind;
+use crate::sql::text::words::{Parsed, Words};
 
 const PRIVILEGES: [(&str, Privilege); 15] = [
     ("select", Privilege::Select),

@@ -10,12 +10,13 @@ use cloakroom_tokens::Mask;
 use super::show::{self, Row, mask_name, moment};
 use super::{Alteration, Decided, decide, principals};
 use crate::Result;
+use crate::caller::{Caller, Request};
 use crate::catalog::{Change, Record, RecordId, State};
 use crate::error::refuse;
 use crate::identity::Identity;
-use crate::sql::script::{quoted_name, quoted_text};
-use crate::sql::statement::Kind;
-use crate::sql::{Caller, Request, Rows, Statement};
+use crate::sql::text::script::{quoted_name, quoted_text};
+use crate::sql::text::statement::Kind;
+use crate::sql::{Rows, Statement};
 
 pub fn export(state: &State) -> Vec<String> {
     let of_kind =

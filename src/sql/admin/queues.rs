@@ -4,10 +4,11 @@ use cloakroom_policies::{Privilege, Scope};
 
 use super::show::{Row, rows};
 use super::{Control, Decided, Options, require_administrator};
+use crate::caller::{Caller, Request};
 use crate::catalog::{Change, DEFAULT_QUEUE, Queue, Record, State};
 use crate::error::refuse;
 use crate::jobs::Job;
-use crate::sql::{Caller, Outcome, Request, Rows};
+use crate::sql::{Outcome, Rows};
 use crate::{Error, Result, operations};
 
 /// With `is_new`, it must not exist, and otherwise it must.

@@ -9,7 +9,8 @@ use super::policy::spell_grant;
 use super::show::{Row, is_visible, rows};
 use super::{Object, principals, require_administrator};
 use crate::Result;
-use crate::sql::{Caller, Rows};
+use crate::caller::Caller;
+use crate::sql::Rows;
 
 const HEADER: [&str; 3] = ["user", "access", "via"];
 

@@ -9,9 +9,10 @@ use cloakroom_tokens::Mask;
 use super::elements::columns_of;
 use super::{Show, check, describe, explain, policy, principals, queues, reach, require_administrator, xacml};
 use crate::Result;
+use crate::caller::Caller;
 use crate::catalog::{ApiKey, Source, Storage};
 use crate::operations::{KeyUse, key_use};
-use crate::sql::{Caller, Rows};
+use crate::sql::Rows;
 
 pub type Row<const N: usize> = [Option<String>; N];
 

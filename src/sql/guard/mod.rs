@@ -17,7 +17,7 @@ use datafusion::logical_expr::LogicalPlan;
 use marks::Scope;
 pub use marks::{Mark, Marks, Seen};
 
-use super::Caller;
+use crate::caller::Caller;
 
 pub struct Guarded {
     pub plan: LogicalPlan,

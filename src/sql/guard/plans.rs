@@ -13,8 +13,8 @@ use datafusion::logical_expr::*;
 use super::Guard;
 use super::compare::Operand;
 use super::marks::*;
-use crate::sql::barrier::Barrier;
-use crate::sql::view_barrier::ViewBarrier;
+use crate::sql::scan::barrier::Barrier;
+use crate::sql::scan::view_barrier::ViewBarrier;
 
 /// A plan, and the marks of each of its columns.
 pub type Checked = (LogicalPlan, Vec<Marks>);

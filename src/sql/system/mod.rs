@@ -20,10 +20,10 @@ pub use settings::{REPORTED_SETTINGS, setting};
 pub use tables::visible_tables;
 pub use types::postgres_type;
 
-use super::Caller;
 use super::functions::{self, Function, Role};
-use super::statement::{self, Query};
+use super::text::statement::{self, Query};
 use crate::Result;
+use crate::caller::Caller;
 
 /// What clients are told, and so which queries they send.
 pub const POSTGRES_VERSION: &str = "15.0";

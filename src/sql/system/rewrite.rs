@@ -12,7 +12,7 @@ use datafusion::sql::sqlparser::ast::*;
 use super::POSTGRES_VERSION;
 use super::tables::{Catalog, is_always_empty};
 use crate::sql::engine::{CATALOG, SCHEMA};
-use crate::sql::statement::{call, parse_expr, parse_query, tokenize};
+use crate::sql::text::statement::{call, parse_expr, parse_query, tokenize};
 use crate::{Error, Result};
 
 /// Between a column's name and what makes it unique, which the engine requires and PostgreSQL does not.

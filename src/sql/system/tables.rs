@@ -11,8 +11,8 @@ use serde_json::{Map, Value, json};
 
 use super::types::{TYPES, postgres_type, precision_and_scale, spell};
 use crate::Result;
+use crate::caller::Caller;
 use crate::catalog::{Storage, Table};
-use crate::sql::Caller;
 use crate::sql::engine::{CATALOG, SCHEMA};
 use crate::sql::source::shown_schema;
 

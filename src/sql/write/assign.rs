@@ -11,16 +11,17 @@ use cloakroom_policies::{ColumnAccess, Privilege, Rows, View};
 use cloakroom_tokens::{ColumnPlan, Mask, Step, cast_exactly, leaf_values, leaves};
 
 use super::Job;
+use crate::caller::Caller;
 use crate::catalog::{Protection, State, Table};
 use crate::error::refuse;
 use crate::files::protect_once;
 use crate::names::Paths;
+use crate::sql::Direction;
 use crate::sql::guard::{Mark, Marks, Seen};
 use crate::sql::lineage::Origins;
-use crate::sql::literals::FLOAT_DIGITS;
-use crate::sql::row_filter::RowFilter;
-use crate::sql::row_rules::SystemColumn;
-use crate::sql::{Caller, Direction};
+use crate::sql::mend::literals::FLOAT_DIGITS;
+use crate::sql::scan::row_filter::RowFilter;
+use crate::sql::scan::row_rules::SystemColumn;
 use crate::subjects::Erased;
 use crate::{Error, Result};
 

@@ -6,9 +6,9 @@ use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan};
 use super::{Action, Step, Write};
 use crate::Result;
 use crate::error::refuse;
-use crate::sql::script::quoted_name;
-use crate::sql::statement::{Query, is_space, tokenize, words};
-use crate::sql::words::Tokens;
+use crate::sql::text::script::quoted_name;
+use crate::sql::text::statement::{Query, is_space, tokenize, words};
+use crate::sql::text::words::Tokens;
 
 /// The table that a write changes, as its queries name it. The names are random, so that the user's own expressions
 /// cannot reach the positions of rows, which would tell how many are hidden.

@@ -20,11 +20,12 @@ pub use parse::starts_statement;
 pub use parts::{LoadMode, LoadRequest, SealedLoad, elements_lacked, write_file};
 use tokio_util::sync::CancellationToken;
 
+use super::Done;
 use super::query::{QueryOptions, Resolved};
-use super::statement::Query;
-use super::words::Tokens;
-use super::{Caller, Done, Request};
+use super::text::statement::Query;
+use super::text::words::Tokens;
 use crate::Result;
+use crate::caller::{Caller, Request};
 use crate::catalog::{Change, State, Table};
 use crate::tables::{TableChange, retrying};
 

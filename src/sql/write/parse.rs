@@ -7,7 +7,7 @@ use datafusion::sql::sqlparser::tokenizer::Token;
 
 use super::compose::{Clause, Draft, Drafted, When};
 use super::{Action, Alter, NewColumn};
-use crate::sql::words::{Parsed, Tokens, Words};
+use crate::sql::text::words::{Parsed, Tokens, Words};
 
 pub fn starts_statement(opening: &str) -> bool {
     let starts = "insert,update,delete,merge,vacuum,refresh,alter table,create table,create view,create materialized view,create or replace view";

@@ -14,11 +14,12 @@ use tokio::task::block_in_place;
 use super::assign::{RowCheck, require_unshifted};
 use super::create::{design, require_create};
 use super::rows::sees_every_row;
+use crate::caller::{Caller, Request};
 use crate::catalog::{PastLoad, State, Storage, StoredFile, Table};
 use crate::error::refuse;
 use crate::files::{Dataset, MemoryRows, Opener, examine, no_progress};
 use crate::names::{self, CLEAR, DROP, new_name};
-use crate::sql::{Caller, Direction, Request, SHOWN_AS_KEY};
+use crate::sql::{Direction, SHOWN_AS_KEY};
 use crate::tables::{Arrival, Load, NewFiles};
 use crate::{Error, Result};
 

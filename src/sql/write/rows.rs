@@ -12,13 +12,14 @@ use futures::TryStreamExt;
 
 use super::assign::{Assignment, Destination, RowCheck, Value, deciding_columns, destinations};
 use super::{Job, Staged, Step, rows_in_words};
+use crate::caller::Caller;
 use crate::catalog::{StoredFile, Table};
 use crate::error::{lock, refuse};
 use crate::files::{RowPlace, next_part};
 use crate::sql::query::{Planned, Resolved};
-use crate::sql::reader::place_of;
-use crate::sql::row_rules::SystemColumn;
-use crate::sql::{Caller, Rows, lineage};
+use crate::sql::scan::reader::place_of;
+use crate::sql::scan::row_rules::SystemColumn;
+use crate::sql::{Rows, lineage};
 use crate::tables::{Isolation, Opened, Overrides, TableChange, Writer};
 use crate::{Error, Result};
 

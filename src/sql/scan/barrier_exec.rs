@@ -23,9 +23,10 @@ use futures::{FutureExt, StreamExt};
 use super::barrier::Output;
 use super::reader::Reader;
 use super::sieve::Sieve;
-use super::{Part, pruning, statistics};
+use super::{pruning, statistics};
 use crate::Result;
 use crate::error::lock;
+use crate::sql::Part;
 
 #[derive(Clone)]
 pub struct BarrierExec {

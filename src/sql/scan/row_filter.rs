@@ -14,9 +14,13 @@ use datafusion::optimizer::simplify_expressions::{ExprSimplifier, SimplifyContex
 use datafusion::physical_expr::PhysicalExpr;
 use datafusion::sql::sqlparser::ast::ExprWithAlias;
 
-use super::spelling::Spellings;
-use super::{Caller, engine, errors, functions, in_lists, statement, unsound};
+use crate::caller::Caller;
 use crate::catalog::Table;
+use crate::error::engine_errors;
+use crate::sql::mend::{in_lists, unsound};
+use crate::sql::text::spelling::Spellings;
+use crate::sql::text::statement;
+use crate::sql::{engine, functions};
 use crate::{Error, Result};
 
 pub struct RowFilter {
@@ -77,7 +81,7 @@ impl RowFilter {
             let simplified = simplifier.simplify(in_lists::keep_apart(simplifier.coerce(any, &read)?)?)?;
             Ok(Self { condition: session.create_physical_expr(simplified, &read)?, columns })
         };
-        compile().map_err(|error| errors::while_planning(&error, &tokens.concat()))
+        compile().map_err(|error| engine_errors::while_planning(&error, &tokens.concat()))
     }
 
     /// `clear` holds `self.columns`. A failure says nothing of its cause, which may be a hidden row.

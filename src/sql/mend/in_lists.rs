@@ -11,7 +11,7 @@ use datafusion::logical_expr::expr_rewriter::NamePreserver;
 use datafusion::logical_expr::{BinaryExpr, Expr, LogicalPlan, Operator, ScalarUDF};
 use datafusion::optimizer::{ApplyOrder, OptimizerConfig, OptimizerRule};
 
-use super::functions::{Function, Role};
+use crate::sql::functions::{Function, Role};
 
 static APART: LazyLock<Arc<ScalarUDF>> = LazyLock::new(|| {
     Function::pure("apart", Role::Ordinary, 1, DataType::Boolean, |list: &[ArrayRef], _| Ok(Arc::clone(&list[0])))

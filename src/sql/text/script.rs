@@ -8,8 +8,8 @@ use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan, Whitespace};
 
 use super::nesting::LONGEST_STATEMENT;
 use super::statement::{is_space, tokenize};
-use super::{Parameter, Statement};
 use crate::error::refuse;
+use crate::sql::{Parameter, Statement};
 use crate::{Fault, Result};
 
 const MOST_PARAMETERS: usize = 65_535;
@@ -71,7 +71,7 @@ impl Script {
     }
 
     /// The numbers of the placeholders after LIMIT or OFFSET.
-    pub(super) fn row_counts(&self) -> Vec<usize> {
+    pub(in crate::sql) fn row_counts(&self) -> Vec<usize> {
         let tokens: Vec<&Token> =
             self.statements.iter().flatten().filter(|token| !is_space(token)).map(|token| &token.token).collect();
         let count = |pair: &[&Token]| match pair {
@@ -135,7 +135,7 @@ impl Script {
 
     /// The last statement with its placeholders left in, for finding their types, and the numbers of those that are
     /// lists. The engine cannot plan `= ANY ($1)` without a type, so that becomes `= ($1)`.
-    pub(super) fn unbound(&self) -> Result<(Statement, Vec<usize>)> {
+    pub(in crate::sql) fn unbound(&self) -> Result<(Statement, Vec<usize>)> {
         let (mut tokens, mut lists) = (
             Vec::from_iter(self.statements.last().into_iter().flatten().filter(|token| !is_space(token)).cloned()),
             Vec::new(),
@@ -171,7 +171,7 @@ pub fn quoted_text(text: &str) -> String {
 }
 
 /// Text that gives these tokens again. The parser's own printing leaves some quotes in a string undoubled.
-pub(super) fn spell(tokens: &[TokenWithSpan]) -> String {
+pub(in crate::sql) fn spell(tokens: &[TokenWithSpan]) -> String {
     let (mut text, mut was_spaced) = (String::new(), true);
     for TokenWithSpan { token, .. } in tokens {
         // A parameter's tokens have no space around them.

@@ -15,10 +15,11 @@ use datafusion::logical_expr::{BinaryExpr, Expr, Operator, lit};
 use datafusion::physical_expr::PhysicalExpr;
 
 use super::barrier::{Output, Supply};
-use super::functions::{Function, Role};
+use super::pruning;
 use super::reader::Reader;
-use super::{errors, pruning};
 use crate::Result;
+use crate::error::engine_errors;
+use crate::sql::functions::{Function, Role};
 
 pub struct Sieve {
     pub tests_tokens: bool,
@@ -110,6 +111,6 @@ impl Sieve {
 
     fn passes(&self, tested: &RecordBatch) -> Result<BooleanArray> {
         let result = self.condition.evaluate(tested).and_then(|result| result.into_array(tested.num_rows()));
-        Ok(result.map_err(|error| errors::while_running(&error, true))?.as_boolean().clone())
+        Ok(result.map_err(|error| engine_errors::while_running(&error, true))?.as_boolean().clone())
     }
 }

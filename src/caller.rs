@@ -1,3 +1,5 @@
+//! Who is asking, and what they may do at that moment.
+
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
@@ -6,11 +8,10 @@ use cloakroom_policies::{Access, Principal, Privilege, TableAccess};
 use cloakroom_tokens::Mask;
 use tokio_util::sync::CancellationToken;
 
-use super::Runner;
 use crate::audit::Activity;
 use crate::catalog::{AUDIT_TABLE, State, Table};
 use crate::identity::{Credential, Identity, Quotas};
-use crate::jobs::Jobs;
+use crate::jobs::{Jobs, Runner};
 use crate::tables::Tables;
 use crate::{Error, Result};
 

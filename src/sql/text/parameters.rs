@@ -87,7 +87,7 @@ impl Parameter {
         sql_type(data_type).map_or(Self::Null, |name| Self::Typed(None, name))
     }
 
-    pub(super) fn tokens(&self) -> Result<Vec<Token>> {
+    pub(in crate::sql) fn tokens(&self) -> Result<Vec<Token>> {
         let word = Token::make_keyword;
         Ok(match self {
             Self::Null => vec![word("NULL")],

@@ -17,13 +17,14 @@ use datafusion::logical_expr::{Expr, TableProviderFilterPushDown, TableType};
 use datafusion::physical_plan::ExecutionPlan;
 
 use super::barrier_exec::BarrierExec;
-use super::guard::Marks;
 use super::reader::Reader;
 use super::row_filter::RowFilter;
 use super::row_rules::SystemColumn;
 use super::sieve::{self, Sieve};
-use super::{Caller, Part};
+use crate::caller::Caller;
 use crate::catalog::Table;
+use crate::sql::Part;
+use crate::sql::guard::Marks;
 use crate::{Error, Fault};
 
 /// One column that leaves the barrier.

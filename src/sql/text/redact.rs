@@ -7,11 +7,11 @@ use cloakroom_tokens::leaves;
 use datafusion::sql::sqlparser::keywords::Keyword;
 use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan};
 
-use super::row_rules::SystemColumn;
 use super::statement::Kind;
-use super::{Statement, admin, engine, system};
 use crate::audit::Record;
 use crate::catalog::State;
+use crate::sql::scan::row_rules::SystemColumn;
+use crate::sql::{Statement, admin, engine, system};
 
 const LONGEST: usize = 8192;
 const OUR_FUNCTIONS: [&str; 5] = ["tokenize", "detokenize", "token", "lookup", "user_attr"];

@@ -1,3 +1,5 @@
+pub mod engine_errors;
+
 use std::path::Path;
 
 use cloakroom_formats as formats;

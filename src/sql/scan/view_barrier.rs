@@ -21,14 +21,15 @@ use datafusion::physical_plan::{
 use futures::{StreamExt, TryStreamExt};
 
 use super::barrier::Barrier;
-use super::guard::Marks;
-use super::lineage::{self, Origins};
-use super::presentation::Presentation;
-use super::query::{Planned, Resolved};
-use super::source::{Way, explain_view};
-use super::spelling::Spellings;
-use super::{Caller, errors};
+use crate::caller::Caller;
 use crate::catalog::Table;
+use crate::error::engine_errors;
+use crate::sql::guard::Marks;
+use crate::sql::lineage::{self, Origins};
+use crate::sql::presentation::Presentation;
+use crate::sql::query::{Planned, Resolved};
+use crate::sql::source::{Way, explain_view};
+use crate::sql::text::spelling::Spellings;
 use crate::{Error, Result};
 
 pub struct ViewBarrier {
@@ -142,7 +143,7 @@ impl TableProvider for ViewBarrier {
             .session
             .create_physical_plan(&plan)
             .await
-            .map_err(|error| explain_view(&self.view, &self.caller, errors::while_running(&error, true)))?;
+            .map_err(|error| explain_view(&self.view, &self.caller, engine_errors::while_running(&error, true)))?;
         let schema = EquivalenceProperties::new(Arc::new(self.schema.project(&picked)?));
         let properties = Arc::new(PlanProperties::new(
             schema,
@@ -198,7 +199,7 @@ impl ExecutionPlan for ViewExec {
         let schema = self.schema();
         // Its own expressions may fail on a row that it then leaves out, so their messages are withheld.
         let batches = execute_stream(Arc::clone(&self.inner), context)?.map(move |batch| {
-            let batch = batch.map_err(|error| errors::while_running(&error, true))?;
+            let batch = batch.map_err(|error| engine_errors::while_running(&error, true))?;
             Ok(cloakroom_formats::conform(&batch, &schema).map_err(Error::from)?)
         });
         Ok(Box::pin(RecordBatchStreamAdapter::new(

@@ -8,22 +8,23 @@ use datafusion::sql::sqlparser::keywords::Keyword;
 use datafusion::sql::sqlparser::parser::{Parser, ParserError};
 use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan, Tokenizer};
 
-use super::admin::{self, Alteration, Control, Show};
 use super::nesting::{check_breadth, check_depth, check_expansion, check_tokens};
-use super::row_rules::SystemColumn;
 use super::script::{Script, spell};
+use super::spelling;
 use super::words::Words;
-use super::write::{self, Target, Write};
-use super::{query, spelling};
+use crate::sql::admin::{self, Alteration, Control, Show};
+use crate::sql::query;
+use crate::sql::scan::row_rules::SystemColumn;
+use crate::sql::write::{self, Target, Write};
 use crate::{Error, Result};
 
 /// One parsed statement. It has no `Debug`, since it may hold a password or a clear value.
 pub struct Statement {
-    pub(super) kind: Kind,
-    pub(super) tokens: Vec<TokenWithSpan>,
+    pub(in crate::sql) kind: Kind,
+    pub(in crate::sql) tokens: Vec<TokenWithSpan>,
 }
 
-pub(super) enum Kind {
+pub(in crate::sql) enum Kind {
     Query(Query),
     Show(Show),
     Change(Box<Alteration>),
@@ -33,7 +34,7 @@ pub(super) enum Kind {
 
 /// Kept as tokens: what its names mean depends on who runs it, and when.
 #[derive(Clone)]
-pub(super) struct Query {
+pub(in crate::sql) struct Query {
     pub tokens: Vec<TokenWithSpan>,
     pub explain: Option<Explain>,
     pub relations: BTreeSet<String>,
@@ -46,7 +47,7 @@ pub(super) struct Query {
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Explain {
+pub(in crate::sql) struct Explain {
     pub analyze: bool,
     pub verbose: bool,
 }
@@ -57,7 +58,7 @@ impl Statement {
         Script::split(sql)?.bind(&[])
     }
 
-    pub(super) fn new(tokens: Vec<TokenWithSpan>) -> Result<Self> {
+    pub(in crate::sql) fn new(tokens: Vec<TokenWithSpan>) -> Result<Self> {
         Ok(Self { kind: parse(&tokens)?, tokens })
     }
 
@@ -114,11 +115,11 @@ fn is_any_of(token: &Token, keywords: &[Keyword]) -> bool {
     matches!(token, Token::Word(word) if keywords.contains(&word.keyword))
 }
 
-pub(super) fn is_space(token: &TokenWithSpan) -> bool {
+pub(in crate::sql) fn is_space(token: &TokenWithSpan) -> bool {
     matches!(token.token, Token::Whitespace(_))
 }
 
-pub(super) fn tokenize(sql: &str) -> Result<Vec<TokenWithSpan>> {
+pub(in crate::sql) fn tokenize(sql: &str) -> Result<Vec<TokenWithSpan>> {
     let tokens = Tokenizer::new(&GenericDialect, sql).tokenize_with_location();
     tokens.map_err(|error| {
         Error::Sql(format!(
@@ -130,12 +131,12 @@ pub(super) fn tokenize(sql: &str) -> Result<Vec<TokenWithSpan>> {
     })
 }
 
-pub(super) fn parser(tokens: Vec<TokenWithSpan>) -> Parser<'static> {
+pub(in crate::sql) fn parser(tokens: Vec<TokenWithSpan>) -> Parser<'static> {
     Parser::new(&GenericDialect).with_tokens_with_locations(tokens)
 }
 
 /// Runs `parse`, which must use up the tokens.
-pub(super) fn parse_whole<T>(
+pub(in crate::sql) fn parse_whole<T>(
     mut parser: Parser,
     parse: impl FnOnce(&mut Parser) -> std::result::Result<T, ParserError>,
 ) -> Result<T> {
@@ -197,7 +198,7 @@ fn names_system_column(tokens: &[TokenWithSpan]) -> bool {
 }
 
 /// In small letters.
-pub(super) fn words(tokens: &[TokenWithSpan]) -> impl Iterator<Item = String> {
+pub(in crate::sql) fn words(tokens: &[TokenWithSpan]) -> impl Iterator<Item = String> {
     tokens
         .iter()
         .filter_map(|token| if let Token::Word(word) = &token.token { Some(word.value.to_lowercase()) } else { None })
@@ -220,7 +221,7 @@ impl Query {
     }
 }
 
-pub(super) fn parse_query(tokens: Vec<TokenWithSpan>) -> Result<Box<ast::Query>> {
+pub(in crate::sql) fn parse_query(tokens: Vec<TokenWithSpan>) -> Result<Box<ast::Query>> {
     let query = parse_whole(parser(tokens), |parser| parser.parse_query())?;
     check_depth(&query)?;
     check_breadth(&query)?;
@@ -228,7 +229,7 @@ pub(super) fn parse_query(tokens: Vec<TokenWithSpan>) -> Result<Box<ast::Query>>
     Ok(query)
 }
 
-pub(super) fn parse_expr(sql: &str) -> Result<ast::Expr> {
+pub(in crate::sql) fn parse_expr(sql: &str) -> Result<ast::Expr> {
     parse_whole(parser(tokenize(sql)?), |parser| parser.parse_expr())
 }
 

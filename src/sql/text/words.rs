@@ -6,7 +6,7 @@ use datafusion::sql::sqlparser::parser::{Parser, ParserError};
 use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan};
 use zeroize::Zeroizing;
 
-use super::engine::SCHEMA;
+use crate::sql::engine::SCHEMA;
 
 pub type Parsed<T> = Result<T, ParserError>;
 pub type Tokens = Vec<TokenWithSpan>;

@@ -16,9 +16,9 @@ use datafusion::physical_plan::streaming::{PartitionStream, StreamingTableExec};
 use futures::StreamExt;
 use tokio::sync::mpsc;
 
-use super::{Runner, errors};
+use super::Runner;
 use crate::Result;
-use crate::error::lock;
+use crate::error::{engine_errors, lock};
 
 const MEMORY_BYTES: usize = 256 << 20;
 
@@ -57,7 +57,7 @@ impl Runner {
             let sort = SortExec::new([PhysicalSortExpr::new_default(col(column, schema)?)].into(), Arc::new(input));
             sort.execute(0, Arc::new(TaskContext::default().with_runtime(environment)))
         };
-        let failed = |error| errors::while_running(&error, true);
+        let failed = |error| engine_errors::while_running(&error, true);
         let first = self.spawn(start().map_err(failed)?.into_future());
         for batch in batches {
             // The sort has failed, and will say why.

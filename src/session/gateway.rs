@@ -5,12 +5,12 @@ use std::time::Duration;
 use cloakroom_formats::Formats;
 use tokio_util::task::AbortOnDropHandle;
 
+use super::Uploads;
 use crate::audit::Log;
+use crate::caller::Services;
 use crate::catalog::{Creation, Home, Verified};
 use crate::identity::{Credential, Identity, Logins, Quotas};
 use crate::jobs::{Jobs, Limits, Runner};
-use crate::session::Uploads;
-use crate::sql::Services;
 use crate::sync::Syncer;
 use crate::tables::Tables;
 use crate::{Result, Session};

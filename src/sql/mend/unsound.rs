@@ -4,9 +4,9 @@ use std::ops::ControlFlow;
 
 use datafusion::sql::sqlparser::ast::*;
 
-use super::functions::LIKE_PATTERN;
 use super::literals;
-use super::statement::call;
+use crate::sql::functions::LIKE_PATTERN;
+use crate::sql::text::statement::call;
 use crate::{Error, Result};
 
 pub fn mend_or_refuse(tree: &mut impl VisitMut) -> Result<()> {

@@ -7,10 +7,11 @@ use arrow::datatypes::DataType;
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::logical_expr::{Expr, LogicalPlan};
 
-use super::query::{QueryOptions, Resolved};
 use super::statement::{Kind, Query};
-use super::{Caller, Script};
 use crate::Result;
+use crate::caller::Caller;
+use crate::sql::Script;
+use crate::sql::query::{QueryOptions, Resolved};
 
 /// What each is compared with, cast to or stored in, where that can be told. An error comes again when it is bound.
 pub async fn parameter_types(script: &Script, caller: Arc<Caller>) -> Vec<Option<DataType>> {

@@ -1,0 +1,6 @@
+//! Where the engine would give a wrong answer, these give the right one, or refuse.
+
+pub mod in_lists;
+pub mod in_subqueries;
+pub mod literals;
+pub mod unsound;
