@@ -26,7 +26,7 @@ class TimedOut(Error):
 
 
 class Conflict(Error):
-    """A table or its policy changed meanwhile."""
+    """A table or its policy changed meanwhile, or the job was killed."""
 
 
 class TooLarge(Error):
@@ -51,13 +51,12 @@ _BY_STATUS: dict[int, type[Error]] = {
     400: BadRequest,
     401: Unauthenticated,
     403: Denied,
-    408: TimedOut,
     409: Conflict,
     413: TooLarge,
     429: Throttled,
     502: Unavailable,
     503: Unavailable,
-    504: Unavailable,
+    504: TimedOut,
 }
 
 

@@ -184,6 +184,10 @@ impl Logins {
             let ApiKey { id, name, user, .. } = api_keys::find(state, bearer)?.clone();
             Some(Identity::User { name: user, credential: Credential::ApiKey { id, name } })
         };
+        // Only a directory renames users, so other names can be taken from the catalog as last seen.
+        let of_local_key = |state: &State| {
+            of_key(state).filter(|found| state.policy.principal(found.name()).is_some_and(|user| user.origin.is_none()))
+        };
         let found = match (Self::is_api_key(bearer), self.private.get()) {
             _ if Verifier::takes(bearer) => self.oidc.verify(bearer).await.map(|bearer| Identity::User {
                 name: bearer.user,
@@ -198,7 +202,7 @@ impl Logins {
                 .open(TokenScope::Everything.kind(), bearer)
                 .or_else(|refusal| self.sealer().open(needed.kind(), bearer).or(Err(refusal))),
             (true, Some((key, identity, _))) if api_keys::matches(key, bearer) => Ok(identity.clone()),
-            (true, _) => match of_key(&self.catalog.last_seen()) {
+            (true, _) => match of_local_key(&self.catalog.last_seen()) {
                 Some(identity) => Ok(identity),
                 None => of_key(&*self.catalog.state().await?)
                     .ok_or_else(|| Fault::Unauthenticated.error("the API key is not valid")),

@@ -80,7 +80,9 @@ impl Identity {
                 is_same_user && state.sources.contains_key(source) && expires.is_none_or(|expires| now < expires)
             }
             Credential::ApiKey { id, .. } => {
-                user.is_some() && state.api_keys.get(id).is_some_and(|key| key.until.is_none_or(|until| now < until))
+                // A key goes with a renamed user, and the name may be another's by now.
+                let key = state.api_keys.get(id).filter(|key| key.user == *name);
+                user.is_some() && key.is_some_and(|key| key.until.is_none_or(|until| now < until))
             }
         };
         if holds { Ok(()) } else { Err(Fault::Unauthenticated.error("this login is no longer valid")) }

@@ -138,7 +138,8 @@ impl Follower {
             let outcome = self.step(false).await;
             match outcome {
                 Ok(true) => {}
-                Ok(false) => tokio::time::sleep_until(began + poll).await,
+                // The next read should end, not begin, one interval after this one began. A slow source gets a rest.
+                Ok(false) => tokio::time::sleep(poll.saturating_sub(3 * began.elapsed()).max(poll / 4)).await,
                 Err(_) => tokio::time::sleep(pause.max(poll)).await,
             }
             pause = if outcome.is_ok() { PAUSES[0] } else { PAUSES[1].min(2 * pause) };

@@ -13,6 +13,7 @@ use crate::catalog::{Change, Fact, Link, Node, NodeKey, Record, RecordId, State}
 use crate::error::refuse;
 use crate::names::new_principal_name;
 
+#[derive(Clone)]
 pub struct Merge<'a> {
     pub problems: Vec<String>,
     source: &'a Arc<str>,
@@ -21,13 +22,15 @@ pub struct Merge<'a> {
     draft: State,
     /// Nodes that changed, or whose principal may have to.
     touched: BTreeSet<NodeKey>,
+    /// Nodes that give up a name, and have not been refused their new one.
+    moving: BTreeSet<NodeKey>,
     changes: Vec<Change>,
 }
 
 impl<'a> Merge<'a> {
     pub fn new(state: &'a State, source: &'a Arc<str>, settings: &'a Shared) -> Self {
-        let (problems, touched, changes) = Default::default();
-        Self { problems, source, settings, before: state, draft: state.clone(), touched, changes }
+        let (problems, touched, moving, changes) = Default::default();
+        Self { problems, source, settings, before: state, draft: state.clone(), touched, moving, changes }
     }
 
     pub fn add(&mut self, update: &Update) {
@@ -75,17 +78,21 @@ impl<'a> Merge<'a> {
 
     /// Names are given up first and then taken, so that two can swap.
     pub fn finish(&mut self) -> Result<Vec<Change>> {
-        let (mut released, mut renames) = (BTreeMap::new(), BTreeMap::new());
+        let mut released = BTreeMap::new();
         for key in self.touched.clone() {
             released.extend(self.release(&key)?.map(|old| (key, old)));
         }
-        for key in self.touched.clone() {
-            let old = released.remove(&key);
-            match self.claim(&key, old.as_ref()) {
-                Ok(name) => renames.extend(old.map(|old| old.name).zip(name)),
-                Err(refusal) => self.problems.push(refusal.to_string()),
+        self.moving = released.keys().cloned().collect();
+        // Whoever is refused a new name keeps the old one, with its denials. That may refuse another in turn.
+        let renames = loop {
+            let mut attempt = self.clone();
+            let renames = attempt.claim_all(&released);
+            if attempt.moving == self.moving {
+                *self = attempt;
+                break renames;
             }
-        }
+            self.moving = attempt.moving;
+        };
         self.draft.after_renaming(self.before, &renames).into_iter().try_for_each(|change| self.change(change))?;
         let mut members = self.touched.clone();
         for role in self.touched.iter().filter(|key| key.kind == PrincipalKind::Role) {
@@ -138,6 +145,22 @@ impl<'a> Merge<'a> {
         Ok(Some(old))
     }
 
+    /// Returns the new names by the old.
+    fn claim_all(&mut self, released: &BTreeMap<NodeKey, Principal>) -> BTreeMap<String, String> {
+        let mut renames = BTreeMap::new();
+        for key in self.touched.clone() {
+            let old = released.get(&key);
+            match self.claim(&key, old) {
+                Ok(name) => renames.extend(old.map(|old| old.name.clone()).zip(name)),
+                Err(refusal) => {
+                    self.moving.remove(&key);
+                    self.problems.push(refusal.to_string());
+                }
+            }
+        }
+        renames
+    }
+
     /// Returns the name, if the node wants one. `old` is what it was under another.
     fn claim(&mut self, key: &NodeKey, old: Option<&Principal>) -> Result<Option<String>> {
         let Some(fact) = self.draft.directory.get(key).and_then(|node| node.fact.clone()).filter(|fact| fact.is_valid)
@@ -181,13 +204,15 @@ impl<'a> Merge<'a> {
         match &holder.origin {
             Some(origin) if origin.source == **self.source && *origin.id == *key.id && is_same_kind => Ok(Some(holder)),
             Some(origin) if origin.source == **self.source && !origin.is_active => {
+                let holder_key = NodeKey::new(self.source, holder.kind, &origin.id);
+                let living = self.draft.directory.get(&holder_key).filter(|node| node.wanted_name().is_some());
+                if living.is_some_and(|node| node.principal.as_deref() == Some(name))
+                    && !self.moving.contains(&holder_key)
+                {
+                    refuse!("the name {name} is kept for the id {}, which was refused its new name", origin.id);
+                }
                 // A group that is made again is the same group, unless the first one lives on under another name.
-                let was_renamed = self
-                    .draft
-                    .directory
-                    .get(&NodeKey::new(self.source, holder.kind, &origin.id))
-                    .is_some_and(|node| node.wanted_name().is_some());
-                if is_same_kind && key.kind == PrincipalKind::Role && !was_renamed {
+                if is_same_kind && key.kind == PrincipalKind::Role && living.is_none() {
                     return Ok(Some(holder));
                 }
                 self.draft

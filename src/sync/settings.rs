@@ -5,8 +5,10 @@ use std::time::Duration;
 
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer};
+use toml::de::DeTable;
 use zeroize::Zeroizing;
 
+use crate::error::refuse;
 use crate::{Error, Result};
 
 /// What every kind has. The rest of the table is the kind's own.
@@ -29,8 +31,6 @@ pub struct Shared {
     pub attributes: Vec<String>,
 }
 
-#[derive(Deserialize)]
-#[serde(tag = "kind", rename_all = "lowercase")]
 pub enum Kind {
     Sql(Sql),
     Ldap(Ldap),
@@ -92,6 +92,7 @@ pub struct Oidc {
 impl Settings {
     /// The parser's own message would quote the line, which may hold a password.
     pub fn parse(text: &str) -> Result<Self> {
+        let text = text.trim_start_matches('\u{feff}');
         let invalid = |error: toml::de::Error| {
             let line = error.span().map(|span| format!(" at line {}", text[..span.start].matches('\n').count() + 1));
             let cause = error.message().split_once(", expected").map_or_else(
@@ -105,10 +106,23 @@ impl Settings {
             );
             Error::Invalid(format!("the settings are not valid{}: {cause}", line.unwrap_or_default()))
         };
-        let table: toml::Table = text.trim_start_matches('\u{feff}').parse().map_err(invalid)?;
-        let (shared, own): (toml::Table, toml::Table) =
-            table.into_iter().partition(|(name, _)| SHARED.contains(&name.as_str()));
-        Ok(Self { shared: shared.try_into().map_err(invalid)?, kind: own.try_into().map_err(invalid)? })
+        // Each part is read from the parsed text, whose values know their lines.
+        let table = DeTable::parse(text).map_err(invalid)?;
+        let (mut shared, mut own) = (table.clone(), table.clone());
+        shared.get_mut().retain(|name, _| SHARED.contains(&name.get_ref().as_ref()));
+        own.get_mut().retain(|name, _| name.get_ref() != "kind" && !SHARED.contains(&name.get_ref().as_ref()));
+        let own = toml::Deserializer::from(own);
+        let kind = match table.get_ref().get("kind").and_then(|kind| kind.get_ref().as_str()) {
+            Some("sql") => Sql::deserialize(own).map(Kind::Sql),
+            Some("ldap") => Ldap::deserialize(own).map(Kind::Ldap),
+            Some("kafka") => Kafka::deserialize(own).map(Kind::Kafka),
+            Some("oidc") => Oidc::deserialize(own).map(Kind::Oidc),
+            _ => refuse!("the settings need a kind: \"sql\", \"ldap\", \"kafka\" or \"oidc\""),
+        };
+        Ok(Self {
+            shared: Shared::deserialize(toml::Deserializer::from(shared)).map_err(invalid)?,
+            kind: kind.map_err(invalid)?,
+        })
     }
 
     /// All that can be checked without reaching the source.

@@ -17,15 +17,16 @@ pub struct Problem {
     pub retry_after: Option<u64>,
 }
 
+/// None is 408, on which browsers send the request again.
 const STATUSES: [(Fault, u16); 8] = [
     (Fault::Invalid, 400),
     (Fault::Unauthenticated, 401),
     (Fault::Denied, 403),
-    (Fault::TimedOut, 408),
-    (Fault::Cancelled, 408),
     (Fault::Conflict, 409),
+    (Fault::Cancelled, 409),
     (Fault::TooLarge, 413),
     (Fault::Unavailable, 503),
+    (Fault::TimedOut, 504),
 ];
 
 impl Problem {

@@ -220,7 +220,7 @@ def test_a_statement_is_stopped_at_its_time_limit(stocked, serve, connect):
         other = pool.submit(post, gateway, "ana", "/v1/sql", {"sql": forever})
         with pytest.raises(Refused):
             all(ana.pieces(ENDLESS_ROWS))
-    problem(other.result(), 408)
+    problem(other.result(), 504)
     assert eventually(lambda: is_idle(gateway))
 
 
@@ -266,8 +266,8 @@ def test_a_request_that_stalls_is_cut_off_but_an_idle_login_or_a_slow_query_is_n
     gateway = serve("--stall-timeout", "1s", "--statement-timeout", "2s")
     with Postgres(gateway, "ana") as idle, raw(gateway.http_port) as connection:
         connection.sendall(head("/v1/sql", api_key(gateway, "ana"), 100) + b"{")
-        assert "time" in problem(post(gateway, "ana", "/v1/sql", {"sql": ENDLESS_WORK}), 408)
-        assert read_to_end(connection)[:12] in [b"", b"HTTP/1.1 408"]
+        assert "time" in problem(post(gateway, "ana", "/v1/sql", {"sql": ENDLESS_WORK}), 504)
+        assert read_to_end(connection)[:12] in [b"", b"HTTP/1.1 504"]
         assert idle.rows("SELECT 1") == [(1,)]
 
 

@@ -91,7 +91,7 @@ def test_bad_settings_are_refused_without_their_secrets(site, hr):
         ({"kind": "csv"}, "ldap"),
         ({"url": None}, "url"),
         ({"pol": "1s"}, "pol"),
-        ({"poll": "soon"}, "time"),
+        ({"poll": "soon"}, "at line"),
         ({"may_adopt": "yes"}, "boolean"),
         ({"url": hr.settings["url"].replace("postgres:", "oracle:")}, "url"),
     ]:
@@ -262,6 +262,19 @@ def test_a_rename_to_a_name_that_is_taken_loses_nothing(site, hr):
         hr.update("party", f"name = CASE id WHEN 1 THEN '{ana}' ELSE '{cy}' END", "id IN (1, 3)")
         site.sync()
     assert site.allowed(["ana2", "bo", "cy2"]) == {"bo", "cy2"}
+
+
+@pytest.mark.parametrize("at_once", [True, False])
+def test_a_namesake_does_not_free_someone_whose_rename_was_refused_of_their_denials(site, hr, at_once):
+    site.follow(hr)("DENY USE ON RESOURCE vpn TO ana")
+    hr.update("party", "name = CASE id WHEN 1 THEN 'boss' ELSE 'ana' END", "id IN (1, 3)" if at_once else "id = 1")
+    site.sync()
+    hr.update("party", "name = 'ana'", "id = 3")
+    site.sync()
+    hr.update("party", "name = 'ana2'", "id = 1")
+    site.sync()
+    assert site.allowed(["ana2", "bo"]) == {"bo"}
+    assert site.session("ana")("SELECT current_user") == [("ana",)]
 
 
 def test_local_members_follow_a_renamed_role(site, hr):
