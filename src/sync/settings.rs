@@ -108,10 +108,9 @@ impl Settings {
         };
         // Each part is read from the parsed text, whose values know their lines.
         let table = DeTable::parse(text).map_err(invalid)?;
-        let (mut shared, mut own) = (table.clone(), table.clone());
-        shared.get_mut().retain(|name, _| SHARED.contains(&name.get_ref().as_ref()));
-        own.get_mut().retain(|name, _| name.get_ref() != "kind" && !SHARED.contains(&name.get_ref().as_ref()));
-        let own = toml::Deserializer::from(own);
+        let fields = table.get_ref().clone().into_iter().filter(|(name, _)| name.get_ref() != "kind");
+        let (shared, own): (DeTable, DeTable) = fields.partition(|(name, _)| SHARED.contains(&name.get_ref().as_ref()));
+        let [shared, own] = [shared, own].map(|part| toml::Deserializer::from(toml::Spanned::new(table.span(), part)));
         let kind = match table.get_ref().get("kind").and_then(|kind| kind.get_ref().as_str()) {
             Some("sql") => Sql::deserialize(own).map(Kind::Sql),
             Some("ldap") => Ldap::deserialize(own).map(Kind::Ldap),
@@ -119,10 +118,7 @@ impl Settings {
             Some("oidc") => Oidc::deserialize(own).map(Kind::Oidc),
             _ => refuse!("the settings need a kind: \"sql\", \"ldap\", \"kafka\" or \"oidc\""),
         };
-        Ok(Self {
-            shared: Shared::deserialize(toml::Deserializer::from(shared)).map_err(invalid)?,
-            kind: kind.map_err(invalid)?,
-        })
+        Ok(Self { shared: Shared::deserialize(shared).map_err(invalid)?, kind: kind.map_err(invalid)? })
     }
 
     /// All that can be checked without reaching the source.
