@@ -3,11 +3,13 @@ formats, and folders are only ever added. The home's root key is `test-plain.key
 and `test-sealed.key` as its root key."""
 
 import base64
+import contextlib
 import csv
 import io
 import json
 import re
 import shutil
+import sqlite3
 
 import fastavro
 import pyarrow.orc
@@ -21,17 +23,12 @@ from others import read_csv
 
 VERSIONS = sorted(path.name for path in (ROOT / "tests/stored").iterdir() if path.name.isdigit())
 PASSPHRASE, SSN = "open sesame", "900-12-3456"
-KINDS = {
-    "element",
-    "table",
-    "principal",
-    "grant",
-    "api_key",
-    "xacml",
-    "outside_copy",
-    "erased",
-    "dropped",
-    "unfinished",
+# Each kind of record, and the member that identifies it, if that is not its whole content.
+IDENTITIES = {
+    **dict.fromkeys(["element", "table", "principal", "outside_copy", "queue", "source"], "name"),
+    **dict.fromkeys(["grant", "erased", "unfinished", "resource"]),
+    **dict.fromkeys(["dropped", "api_key"], "id"),
+    "node": "key",
 }
 
 
@@ -49,6 +46,9 @@ def check_whole(cr, stored, serve):
     for who in [("ana", PASSWORD), bearer(expected["api_key"])]:
         for sql, rows in expected["seen_by_ana"].items():
             assert ok(post(gateway, who, "/v1/sql", {"sql": sql}))["rows"] == rows
+    assert cr.rows("SELECT user_attr('region')", "hr_ana") == [("north",)]
+    assert [row[1] for row in cr.rows("SHOW ACCESS FOR hr_ana")] == ["GRANT USE ON RESOURCE vpn TO hr_analyst"]
+    assert [row[:4] for row in cr.rows("SHOW QUEUE batch")] == [("batch", "3", "2", "50")]
     assert "erased" in cr.fails("sql", "INSERT INTO people (ssn) VALUES ('900444444')")
     assert converted(cr, "detokenize", "ssn@acme", read_csv(stored / "acme.csv")[0]["ssn"]) == [SSN]
     assert converted(cr, "tokenize", "legacy", "0123456789") == ["6124200773"]
@@ -87,22 +87,49 @@ def test_the_files_and_the_rules_open(cr, stored):
 # By the manual alone
 
 
+class Home(reader.Home):
+    """Knows every kind of record, and the journal."""
+
+    def records(self):
+        records, digest = {}, 0
+        for name, body in self.rows["records"]:
+            [(kind, record)] = json.loads(reader.unseal(self.subkey("records"), name, body)).items()
+            if kind != "xacml":
+                member = IDENTITIES[kind]
+                identity = reader.compact({kind: record[member] if member else record})
+                assert name == reader.mac(self.subkey("ids"), identity)[:16].hex()
+            records.setdefault(kind, []).append(record)
+            digest ^= int.from_bytes(reader.mac(self.subkey("digest"), body))
+        assert self.seal == reader.mac(self.subkey("head"), digest.to_bytes(32), self.wrapped)
+        return records
+
+    def journal(self):
+        with contextlib.closing(sqlite3.connect(f"file:{self.folder}/catalog.db?immutable=1", uri=True)) as database:
+            rows = database.execute("SELECT seal_before, body FROM journal ORDER BY number").fetchall()
+        return [json.loads(reader.unseal(self.subkey("journal"), bytes.fromhex(seal), body)) for seal, body in rows]
+
+
 @pytest.fixture
 def home(stored):
-    return reader.Home(stored / "home", reader.root_versions(stored / "test-plain.key"))
+    return Home(stored / "home", reader.root_versions(stored / "test-plain.key"))
 
 
 def test_another_reader_opens_the_keyring_the_records_and_the_log(stored, home):
     roots = [reader.root_versions(stored / name, PASSPHRASE) for name in ["test-sealed.key", "test-plain.key"]]
-    backup, records = reader.Home(stored / "backup", *roots), home.records()
+    backup, records = Home(stored / "backup", *roots), home.records()
     assert (stored / "backup/cloakroom-backup").read_text() == "cloakroom backup 1\n"
-    assert records.keys() == KINDS
+    assert records.keys() == {*IDENTITIES, "xacml"}
     assert (backup.keys["element/ssn"], backup.records()["grant"]) == (home.keys["element/ssn"], records["grant"])
     assert [version["key"] is None for version in home.keys["element/card"]] == [True, False]
     assert records["erased"] == [["ssn", list(home.fingerprint("ssn", b"900444444"))]]
     log, shown = home.audit(), base64.b64encode(home.fingerprint("ssn", b"900123456")[:8]).decode()
     assert log[: len(backup.audit())] == backup.audit()
     assert {line["user"] for line in log if line.get("values") == shown} == {"operator", "ana"}
+
+
+def test_another_reader_opens_the_journal(home):
+    last = home.journal()[-1]
+    assert home.seal == reader.mac(home.subkey("head"), bytes(last["digest"]), home.wrapped)
 
 
 def test_another_reader_opens_each_table_and_its_overrides(home):
@@ -166,14 +193,14 @@ def descriptor_in(path):
 
 def test_the_manual_names_every_member_of_every_record(home):
     # The members of these are the user's own names.
-    maps = {"attributes", "computed_under", "file_ids", "options", "quotas", "sources"}
+    maps = {"attributes", "computed_under", "file_ids", "offsets", "options", "quotas", "sources"}
 
     def names(value):
         members = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else []
         for name, member in members:
-            yield from [name] * isinstance(name, str)
+            yield from [name] * (isinstance(name, str) and name[0] not in "#=")
             yield from [] if name in maps else names(member)
 
     documented = set(re.findall(r"\w+", " ".join(re.findall(r"`[^`\n]+`", (ROOT / "docs/formats.md").read_text()))))
-    found = set(names([home.records(), json.loads(home.wrapped), list(home.keys.values())]))
+    found = set(names([home.records(), home.journal(), json.loads(home.wrapped), list(home.keys.values())]))
     assert found - documented == set()

@@ -10,8 +10,12 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "python"))
 
+from clients import bearer, ok, post
 from conftest import Cloakroom
+from directories import toml
+from gateway import Gateway
 from teams import Warehouse
+from test_oidc import Provider
 from test_xacml import importing, rule
 
 WORK = Path("/tmp/example")
@@ -36,6 +40,8 @@ SETUP = f"""
     INSERT INTO visits VALUES (1, '900-12-3456', 'Zoë Marlun'), (2, NULL, 'Li'), (3, NULL, NULL);
     UPDATE visits SET _acl = ['legal'] WHERE id = 2; UPDATE visits SET _expires = '2001-01-01' WHERE id = 3;
     CREATE VIEW names AS SELECT name FROM people; GRANT SELECT ON names TO analyst;
+    CREATE RESOURCE vpn; GRANT USE ON RESOURCE vpn TO hr_analyst;
+    CREATE QUEUE batch WITH (weight = 3, concurrency = 2, memory = 50); GRANT SUBMIT ON QUEUE batch TO analyst;
     {importing(rule("Permit", role="analyst", table="visits", action="select"))}
 """
 QUERIES = [
@@ -55,6 +61,7 @@ def fill(cr: Cloakroom) -> None:
         cr("protect", "people.csv", f"--out=files/tokens.{extension}", "--no-encrypt", *rules)
     cr("attach", "lake", "files/encrypted.orc")
     cr("erase", "ssn", stdin="900-44-4444")
+    add_source(cr)
     cr("sql", stdin=SETUP)
     cr("export", "SELECT ssn FROM people WHERE id = 1", "--recipient=acme", "--out=acme.csv")
     for rotation in ["--element=ssn", "--element=card", "--files", "--root"]:
@@ -65,6 +72,15 @@ def fill(cr: Cloakroom) -> None:
         "seen_by_ana": {sql: json.loads(cr("sql", "--as=ana", "--output=json", sql).stdout) for sql in QUERIES},
     }
     cr.write("expected.json", json.dumps(expected, indent=1, ensure_ascii=False) + "\n")
+
+
+def add_source(cr: Cloakroom) -> None:
+    """Makes the user hr_ana and the role hr_analyst. No gateway polls OIDC, so the home never calls that port again."""
+    with Provider() as provider:
+        cr("sync", "add", "hr", "-", stdin=toml(provider.settings | {"prefix": "hr_"}))
+        with Gateway(cr) as gateway:
+            ok(post(gateway, bearer(provider.token()), "/v1/sql", {"sql": "SELECT 1"}))
+            gateway.stop()
 
 
 def interrupt(cr: Cloakroom) -> None:
