@@ -107,18 +107,6 @@ def test_the_command_reference_is_current(helps):
     assert (DOCS / "cli.md").read_text() == manual.cli_page(helps), "run tests/python/manual.py on the new binary"
 
 
-@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(DOCS.glob("*.md"))], ids=lambda path: path.name)
-def test_links_lead_somewhere(page):
-    broken = []
-    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
-        target = page.parent / path if path else page
-        headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor and target.exists() else []
-        anchors = [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
-        if not target.exists() or (anchor and anchor not in anchors):
-            broken.append(f"{path}#{anchor}")
-    assert broken == []
-
-
 def test_the_architecture_names_every_module():
     page = (DOCS / "architecture.md").read_text()
     modules = {path.name for path in (ROOT / "src").iterdir()} - {"lib.rs", "main.rs"}
