@@ -1,5 +1,7 @@
 // Calls to the gateway. The session is a cookie that scripts cannot read.
 
+import { isOneStatement } from "./sql.js";
+
 /**
  * The cookie counts only with this header, which holds the session's guard. Cookies also go to a host's other ports,
  * so the guard is kept in local storage, which does not.
@@ -46,6 +48,8 @@ export function run(sql, params = [], signal = undefined) {
 
 /** Runs statements in turn, up to the first error, and gives the last one's message. */
 export async function runAll(statements) {
+  // A filter or a view's query is typed as SQL, and must not bring a statement of its own along.
+  if (!statements.every(isOneStatement)) throw new Problem(400, "Leave out the semicolon, and what follows it.");
   let message = null;
   for (const statement of statements) ({ message } = await run(statement));
   return message;

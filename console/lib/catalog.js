@@ -48,7 +48,7 @@ export function objectOf(on) {
   return { kind: kind?.toLowerCase() ?? "table", name };
 }
 
-export function spellObject(on) {
+function spellObject(on) {
   const { kind, name } = objectOf(on);
   return kind === "table" ? spell(name) : `${kind.toUpperCase()} ${spell(name)}`;
 }

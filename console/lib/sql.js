@@ -3,8 +3,8 @@
 const PIECES = new RegExp(
   [
     /(?<comment>--.*|\/\*[^]*?(?:\*\/|$))/,
-    /(?<text>[eE]'(?:[^'\\]|\\[^])*'?|'[^']*'?|\$\$[^]*?(?:\$\$|$))/,
-    /(?<name>"[^"]*"?)/,
+    /(?<text>[eE]'(?:[^'\\]|\\[^])*'?|'[^']*'?|\$(?<tag>[a-zA-Z_]*)\$[^]*?(?:\$\k<tag>\$|$))/,
+    /(?<name>"[^"]*"?|`[^`]*`?)/,
     /(?<number>\d[\d.]*)/,
     /(?<word>[\p{L}_][\p{L}\d_]*)/u,
     /(?<space>\s+)/,
@@ -16,12 +16,13 @@ const PIECES = new RegExp(
 );
 
 const KEYWORDS = new Set(
-  `access add admin all alter and any array as asc between by case cast check column constraint create cross
-  current_date current_time current_timestamp current_user delete deny desc describe distinct drop element else end
-  except exists explain false fetch for foreign from full grant group having if ilike in inner insert intersect interval
-  into is join key lateral left like limit lookup masked materialized merge natural not null offset on or order outer
-  over partition primary protected queue replace resource reveal revoke right role select session_user set show table
-  then to tokenize top true union unique until update user using values view when where window with`.split(/\s+/),
+  `access add admin all alter analyze and any array as asc between by case cast check cluster column constraint create
+  cross current_date current_time current_timestamp current_user delete deny desc describe distinct distribute drop
+  element else end except exclude exists explain false fetch for foreign from full grant group having if ilike in
+  inner insert intersect interval into is join key lateral left like limit lookup masked materialized merge minus
+  natural not null offset on or order outer over partition primary protected queue replace resource returning reveal
+  revoke right role select session_user set show sort struct table then to tokenize top trim true union unique unnest
+  until update user using values view when where window with`.split(/\s+/),
 );
 
 const READS = ["select", "with", "values", "from", "show", "describe", "desc", "explain"];
@@ -47,6 +48,10 @@ export function lex(sql) {
   });
 }
 
+export function isOneStatement(sql) {
+  return statements(sql).length <= 1;
+}
+
 /** Whether running it a second time changes nothing. */
 export function onlyReads(sql) {
   const writes = (words) => words[0] === "with" && words.some((word) => /^(insert|update|delete|merge)$/.test(word));
@@ -64,12 +69,14 @@ export function dangers(sql) {
   return [...new Set(statements(sql).flatMap(danger))];
 }
 
-/** The bare words of each statement, in small letters. */
+/** The bare words of each statement, in small letters, without those in parentheses. */
 function statements(sql) {
   const all = [[]];
+  let depth = 0;
   for (const { kind, text } of lex(sql)) {
     if (text === ";") all.push([]);
-    else if (kind === "word" || kind === "keyword") all.at(-1).push(text.toLowerCase());
+    else if (text === "(" || text === ")") depth += text === "(" ? 1 : -1;
+    else if (depth <= 0 && (kind === "word" || kind === "keyword")) all.at(-1).push(text.toLowerCase());
   }
   return all.filter((words) => words.length);
 }

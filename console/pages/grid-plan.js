@@ -11,10 +11,11 @@ import { spellMask } from "../parts/masks.js";
 const DENIALS_WIN = "A denial beats every grant, whichever role it comes from.";
 
 /** Whether a grant has a say in how a column is shown. */
-export function bearsOn(grant, table, { column, path, element }) {
+export function bearsOn(grant, table, { path, element }) {
   if (grant.privilege === "SELECT") return grant.on === table && grant.column === path[0];
   if (grant.privilege !== "REVEAL" || !element) return false;
-  const covers = !grant.column || grant.column === column || column.startsWith(`${grant.column}.`);
+  // By path, since a grant on the column `home` does not reach another column that is named `home.city`.
+  const covers = !grant.column || path.some((_, at) => path.slice(0, at + 1).join(".") === grant.column);
   return grant.on === `ELEMENT ${element}` || (grant.on === table && covers);
 }
 

@@ -1,6 +1,6 @@
 // Sharing and dropping tables, and making views.
 
-import { list, run } from "../lib/api.js";
+import { list, runAll } from "../lib/api.js";
 import { h } from "../lib/dom.js";
 import { placeOf } from "../lib/place.js";
 import { spell } from "../lib/sql.js";
@@ -29,7 +29,7 @@ export function tablesPage({ me }) {
 function actions(me, { table, kind }, changing) {
   const noun = kind.endsWith("view") ? kind : "table";
   const share = async () => ask(`Share ${table}`, await sharing(me, table, kind === "view"));
-  const refresh = async () => notify((await run(`REFRESH MATERIALIZED VIEW ${spell(table)}`)).message);
+  const refresh = async () => notify(await runAll([`REFRESH MATERIALIZED VIEW ${spell(table)}`]));
   const loss = ["view", "attached"].includes(kind)
     ? "Its grants go with it."
     : "Its rows and grants are deleted for good.";
@@ -51,6 +51,6 @@ function createView() {
     choice({ type: "checkbox", name: "isStored" }, "Materialized", "Stores the result, protected, until a refresh."),
   ];
   const submit = async ({ name, query, isStored }) =>
-    notify((await run(`CREATE ${isStored ? "MATERIALIZED " : ""}VIEW ${spell(name.trim())} AS\n${query}`)).message);
+    notify(await runAll([`CREATE ${isStored ? "MATERIALIZED " : ""}VIEW ${spell(name.trim())} AS\n${query}`]));
   return ask("New view", { fields, label: "Create", submit, isWide: true });
 }
