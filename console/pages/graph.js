@@ -19,12 +19,14 @@ export async function graphPage({ params }) {
   const graph = new Entitlements(...(await Promise.all([namesOf("USERS"), namesOf("ROLES"), grantsOf()])));
   const [picture, below] = [scroller("Picture"), h("div", { class: "stack" })];
   const search = picker("focus", [...graph.nodes.keys()], { placeholder: "user, role, table or element" });
+  const key = h("p", { class: "quiet" });
   let [focus, around] = [null, []];
 
   function choose(node) {
     focus = node;
     around = node ? [...descendants(node).keys(), ...ancestors(node).keys()] : [...graph.nodes.values()];
     search.value = node?.id ?? "";
+    fill(key, "A dashed line is a denial.", node && " To see everything again, choose the filled box.");
     remember("graph", { focus: node?.id });
     const hadFocus = picture.contains(document.activeElement);
     draw();
@@ -70,7 +72,6 @@ export async function graphPage({ params }) {
   }
 
   choose(graph.nodes.get(params.focus) ?? null);
-  const key = h("p", { class: "quiet" }, "A dashed line is a denial. To see everything again, choose the filled box.");
   const chooser = form({ fields: field("Centre on", search), label: "Show", submit, isInline: true });
   return [chooser, h("div", { class: "stack tight" }, picture, key), below];
 }

@@ -19,7 +19,8 @@ export async function previewPage({ me, params }) {
   const body = h("div", { class: "stack" }, welcome);
   function show({ table, user }) {
     remember("preview", { table, user });
-    loadInto(body, () => preview(me, table, user.trim().toLowerCase(), () => show({ table, user })));
+    const isView = tables.some((row) => row.table === table && row.kind === "view");
+    loadInto(body, () => preview(me, { table, isView }, user.trim().toLowerCase(), () => show({ table, user })));
   }
   const first = params.table ?? tables.find((row) => row.kind !== "built in")?.table;
   const fields = [
@@ -37,12 +38,14 @@ export async function previewPage({ me, params }) {
   return [form({ fields, label: "Preview", submit: show, isInline: true }), body];
 }
 
-async function preview(me, table, user, again) {
+async function preview(me, { table, isView }, user, again) {
   const [theirs, mine] = await Promise.all([user, me.user].map((name) => explainAccess(table, name)));
   const isShutOut = (reasons) => reasons.some((reason) => reason.column === null && reason.shown_as === "no rows");
   let rows;
   if (isShutOut(theirs)) {
     rows = empty(`${user} may not read ${table}`, "To them it looks as if it did not exist.");
+  } else if (isView) {
+    rows = empty("A view has no preview", "Choose a table that it draws on to see rows.");
   } else if (isShutOut(mine)) {
     const advice = "A preview shows no more than you may see.";
     rows = empty(`You may not read ${table} yourself`, advice, selfGrant(me, table, again));

@@ -1,6 +1,6 @@
 // The second step of an upload: choosing what becomes of each column, and loading the table.
 
-import { list, post, Problem } from "../lib/api.js";
+import { list, Problem } from "../lib/api.js";
 import { fill, h } from "../lib/dom.js";
 import { bytes, count, number, typeName } from "../lib/format.js";
 import { button, card, choice, field, input, select } from "../parts/controls.js";
@@ -12,7 +12,7 @@ import { badge, mark } from "../parts/marks.js";
 const SCHEMES = ["siv", "gcm", "digits", "shape", "integer", "decimal", "date", "timestamp", "hash"];
 const UNDECIDED = "";
 
-export function review({ me, file, scan, onDiscard, onLoaded }) {
+export function review({ me, file, scan, onLoad, onDiscard }) {
   const elements = scan.elements;
   // A finding that this user cannot apply must be decided by them, never left clear by default.
   const proposed = (column) =>
@@ -42,9 +42,7 @@ export function review({ me, file, scan, onDiscard, onLoaded }) {
     if (!exists && undecided) throw new Problem(400, `Choose how to store “${undecided.name}”. It looks sensitive.`);
     if (!(await (exists ? agreeToAppend(name) : agreeToClear(columns)))) return;
     const treatments = exists ? {} : Object.fromEntries(columns.map((column) => [column.name, column.chosen]));
-    const body = { table: name, columns: treatments, grant_tokenize: Boolean(values.grant) };
-    const { rows } = await post(`/console/uploads/${scan.upload}/table`, body);
-    onLoaded(name, rows);
+    await onLoad({ table: name, columns: treatments, grant_tokenize: Boolean(values.grant) });
   }
 
   retally();

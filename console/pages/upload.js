@@ -27,38 +27,44 @@ export function uploadPage({ me }) {
   }
 
   async function send(file) {
-    const [sending, progress] = [new AbortController(), progressOf(file)];
-    const warn = (event) => event.preventDefault();
-    show(
-      0,
-      card(
-        file.name,
-        progress.parts,
-        h(
-          "div",
-          { class: "buttons" },
-          button("Cancel", () => sending.abort()),
-        ),
-      ),
-    );
-    addEventListener("beforeunload", warn);
+    const [work, progress] = [new AbortController(), progressOf(file)];
+    const stopper = button("Cancel", () => work.abort());
+    show(0, card(file.name, progress.parts, h("div", { class: "buttons" }, stopper)));
     try {
-      const scan = await upload(file, progress.report, sending.signal);
-      show(1, review({ me, file, scan, onDiscard: () => discard(scan), onLoaded: share }));
+      const scan = await holdingTab(upload(file, progress.report, work.signal));
+      const place = `/console/uploads/${scan.upload}`;
+      const onLoad = (choices) => load(place, choices, work.signal);
+      show(1, review({ me, file, scan, onLoad, onDiscard: () => discard(place, work) }));
     } catch (error) {
       start(!isCancelled(error) && error);
-    } finally {
-      removeEventListener("beforeunload", warn);
     }
   }
 
-  async function discard(scan) {
-    // One that has lapsed is gone already.
-    const forget = () =>
-      post(`/console/uploads/${scan.upload}/discard`, {}).catch((error) => {
+  async function load(place, choices, signal) {
+    try {
+      share(choices.table, (await holdingTab(post(`${place}/table`, choices, signal))).rows);
+    } catch (error) {
+      if (!isCancelled(error)) throw error;
+    }
+  }
+
+  /** It also stops a load that has begun. */
+  async function discard(place, work) {
+    const forget = async () => {
+      await post(`${place}/discard`, {}).catch((error) => {
+        // One that has lapsed, or is being loaded, waits no longer.
         if (error.status !== 400 && error.status !== 404) throw error;
       });
-    if (await confirm("Discard this upload?", "The file on your computer is not touched.", "Discard", forget)) start();
+      work.abort();
+    };
+    const isAgreed = await confirm(
+      "Discard this upload?",
+      "The file on your computer is not touched.",
+      "Discard",
+      forget,
+    );
+    // The load may have ended while the dialog was open.
+    if (isAgreed && !steps.lastChild.ariaCurrent) start();
   }
 
   function share(table, rows) {
@@ -82,6 +88,13 @@ export function uploadPage({ me }) {
 
   start();
   return h("div", { class: "stack" }, steps, body);
+}
+
+/** Closing the tab would end the work, so the browser asks first. */
+function holdingTab(work) {
+  const warn = (event) => event.preventDefault();
+  addEventListener("beforeunload", warn);
+  return work.finally(() => removeEventListener("beforeunload", warn));
 }
 
 function dropZone(send) {

@@ -4,7 +4,7 @@ import { svg } from "../lib/dom.js";
 import { clip, number } from "../lib/format.js";
 import { icon } from "./icons.js";
 
-const [BOX_WIDTH, BOX_HEIGHT, ROW, LANE, MARGIN, TOP] = [168, 30, 44, 14, 16, 40];
+const [BOX_WIDTH, BOX_HEIGHT, ROW, LANE, MARGIN, TOP] = [168, 30, 44, 30, 16, 40];
 const [LEAST_GAP, FULL_WIDTH] = [70, 1080];
 
 /**

@@ -3,7 +3,7 @@
 import { runAll } from "../lib/api.js";
 import { fill, h } from "../lib/dom.js";
 import { button, whileBusy } from "./controls.js";
-import { openDialog } from "./dialog.js";
+import { inform, openDialog } from "./dialog.js";
 import { highlighted } from "./editor.js";
 import { failure, notify } from "./states.js";
 
@@ -13,7 +13,11 @@ export function form({ fields, label, submit, others = [], tone = "primary", isI
   const send = whileBusy(
     () => submitter,
     () => submit(valuesOf(element)),
-    (error) => fill(errors, failure(error)),
+    (error) => {
+      fill(errors, failure(error));
+      // The user has closed the dialog or left the page meanwhile.
+      if (!element.isConnected) inform(label, failure(error));
+    },
   );
   const onsubmit = (event) => {
     event.preventDefault();
