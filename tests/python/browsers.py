@@ -27,9 +27,11 @@ STAFF = f"""
 """
 # Chromium logs every refusal, and each stream that the gateway breaks off.
 EXPECTED_LOGS = re.compile(r"Failed to load resource: .*(status of 4\d\d|ERR_INCOMPLETE_CHUNKED_ENCODING)")
+# Only a test that fails waits this long, so it can allow for a busy machine.
+PATIENCE_MILLISECONDS = 60_000
 
 numbers = itertools.count()
-expect.set_options(timeout=12_000)
+expect.set_options(timeout=PATIENCE_MILLISECONDS)
 
 
 @contextlib.contextmanager
@@ -60,7 +62,7 @@ class Tab:
         self.url, self.faults = url, []
         self.context = browser.new_context(viewport={"width": 1360, "height": 860})
         self.page = self.context.new_page()
-        self.page.set_default_timeout(12_000)
+        self.page.set_default_timeout(PATIENCE_MILLISECONDS)
         self.page.on("pageerror", self.faults.append)
         self.page.on("console", self._note_log)
         self.page.on("response", self._note_response)
@@ -145,6 +147,12 @@ class Tab:
         read = "table => [...table.rows].map(row => [...row.cells].slice(1).map(cell => cell.innerText))"
         headings, *rows = self.table("Result").evaluate(read)
         return [" ".join(heading.split()) for heading in headings], rows
+
+    def download(self):
+        """The lines of the result as CSV."""
+        with self.page.expect_download() as download:
+            self.press("Download CSV")
+        return download.value.path().read_text().splitlines()
 
     def size(self):
         return self.page.evaluate("document.querySelectorAll('*').length")

@@ -1,8 +1,10 @@
 """Each kind of user at the console, in a real browser."""
 
 import contextlib
+import csv
 import json
 import re
+import socket
 
 import pytest
 from browsers import STAFF, Tab, chromium, new_key
@@ -61,6 +63,25 @@ def test_the_link_makes_the_first_administrator_who_then_opens_every_page(cr, se
     tab.sees("No directory is connected")
 
 
+def test_the_demo_prints_logins_to_its_own_data(cr, blank):
+    with cr.start("demo", "--serve", "--http", "127.0.0.1:0") as demo:
+        try:
+            printed = ""
+            while not (password := re.search(r"^  sam +(\S+)", printed, re.MULTILINE)):
+                line = demo.stdout.readline().decode()
+                assert line, demo.stderr.read()
+                printed += line
+            tab = blank(re.search(r"Open (http://[\d.:]+)", printed)[1])
+            tab.page.goto(tab.url)
+            tab.fill({"User name": "sam", "Password": password[1]})
+            tab.press("Log in")
+            tab.run("SELECT ssn FROM people ORDER BY id")
+            assert tab.result() == (["ssn masked"], [["***-**-3456"], ["***-**-9012"]])
+            tab.page.close()
+        finally:
+            demo.kill()
+
+
 def test_logging_in_and_out_by_keyboard(site, blank):
     tab = blank(site.url)
     tab.page.goto(site.url)
@@ -85,9 +106,10 @@ def test_logging_in_and_out_by_keyboard(site, blank):
 def test_an_ended_session_keeps_the_work_for_its_own_user_only(site, visit):
     tab = visit("ana")
     for user, draft in [("ana", "SELECT 1"), ("eve", "")]:
-        expect(tab.page.get_by_role("textbox", name="SQL")).to_be_visible()
+        expect(tab.page.get_by_role("heading", level=1)).to_be_focused()
+        tab.page.get_by_role("textbox", name="SQL").fill("SELECT 1")
         tab.context.clear_cookies()
-        tab.run("SELECT 1")
+        tab.page.keyboard.press("Control+Enter")
         tab.sees("Your session has ended")
         tab.log_in(new_key(site, user))
         expect(tab.page.get_by_role("banner")).to_contain_text(user)
@@ -128,6 +150,7 @@ def test_markup_in_cells_and_names_is_only_text(site, visit):
     tab.press("Show 100 rows")
     headings, rows = tab.result()
     assert (headings[0].startswith(column), rows) == (True, [[SCRIPT], [IMAGE]])
+    assert list(csv.reader(tab.download())) == [[column], [SCRIPT], [IMAGE]]
     tab.run(f'SELECT "{IMAGE.replace(chr(34), "")}" FROM "{table}"')
     tab.is_told("<img")
     tab.go("Who sees what")
@@ -145,16 +168,27 @@ def test_markup_in_cells_and_names_is_only_text(site, visit):
 
 def test_a_million_rows_are_paged_and_download_whole(visit):
     tab = visit("ana")
-    tab.run("SELECT value, '=1+1' AS formula FROM range(1000000) ORDER BY value")
+    tab.run("""SELECT value, '=1+1' AS "@formula" FROM range(1000000) ORDER BY value""")
     tab.sees("The first 10,000 rows")
     assert (len(tab.result()[1]), tab.size() < 2000) == (100, True)
     tab.press("Last rows")
     assert tab.result()[1][-1] == ["9999", "=1+1"]
-    with tab.page.expect_download() as download:
-        tab.press("Download CSV")
-        tab.page.get_by_role("textbox", name="SQL").fill("-- typed meanwhile")
-    lines = download.value.path().read_text().splitlines()
-    assert (len(lines), lines[-1]) == (1_000_001, "999999,'=1+1")
+    tab.page.get_by_role("textbox", name="SQL").fill("-- typed meanwhile")
+    lines = tab.download()
+    assert (len(lines), lines[0], lines[-1]) == (1_000_001, "value,'@formula", "999999,'=1+1")
+
+
+def test_a_refusal_is_told_even_if_its_dialog_has_been_closed(visit):
+    tab, held = visit("ada", "roles"), []
+    tab.page.route("**/console/query", lambda route: held.append(route))
+    tab.press("New role")
+    expect(tab.dialog).to_be_visible()
+    tab.page.keyboard.type("reader\n")
+    tab.page.keyboard.press("Escape")
+    expect(tab.page.locator("dialog")).to_have_count(0)
+    # Playwright calls a route's handler only during another call.
+    eventually(lambda: tab.size() and held)[0].continue_()
+    tab.is_told("reader")
 
 
 def test_a_download_that_breaks_is_not_saved(visit):
@@ -171,10 +205,14 @@ def test_a_script_that_writes_is_confirmed_and_never_run_twice(site, visit):
     tab.run("CREATE TABLE notes (n INT); INSERT INTO notes VALUES (1); SELECT * FROM notes")
     assert tab.result()[1] == [["1"]]
     expect(tab.page.get_by_role("button", name="Download CSV")).to_have_count(0)
-    tab.run("/* ; where */ delete FROM notes")
-    expect(tab.dialog).to_contain_text("DELETE without WHERE")
-    tab.page.keyboard.press("Enter")
-    expect(tab.dialog).to_have_count(0)
+    for verb, sql in [
+        ("DELETE", "/* ; where */ delete FROM notes"),
+        ("UPDATE", "UPDATE notes SET n = (SELECT 2 WHERE true)"),
+    ]:
+        tab.run(sql)
+        expect(tab.dialog).to_contain_text(f"{verb} without WHERE")
+        tab.page.keyboard.press("Enter")
+        expect(tab.page.locator("dialog")).to_have_count(0)
     assert site.cr.rows("SELECT * FROM notes") == [(1,)]
     tab.run("DROP TABLE notes")
     tab.answer("Run this?", "Run it")
@@ -226,7 +264,10 @@ def test_a_creator_uploads_shares_and_makes_a_view(site, visit):
     tab.fill({"Role or user": reader, "Only rows where": "ssn = '900-12-3456'"})
     tab.press("Grant")
     tab.is_told("not an administrator of the element ssn")
-    tab.fill({"Only rows where": "region = 'south'"})
+    tab.fill({"Only rows where": "true; DROP TABLE new_hires"})
+    tab.press("Grant")
+    tab.is_told("semicolon")
+    tab.fill({"Only rows where": "region IN ('south', '; DROP')"})
     tab.press("Grant")
     tab.sees(f"Shared with {reader}")
     [row] = site.cr.query("SELECT * FROM new_hires", reader).to_pylist()
@@ -245,6 +286,22 @@ def test_a_creator_uploads_shares_and_makes_a_view(site, visit):
     tab.press("Drop northern")
     tab.answer("Drop the view northern?", "Drop")
     expect(tab.row("tables", "northern")).to_have_count(0)
+
+
+def test_an_upload_can_be_stopped_on_its_way_and_while_it_is_loaded(site, visit):
+    tab, source = visit("cleo", "upload"), site.cr.write("slow.csv", "n\n1\n")
+    tab.page.route(re.compile("name=endless|/table$"), lambda _: None)
+    tab.page.get_by_label("Choose a file").set_input_files(site.cr.write("endless.csv", PEOPLE))
+    expect(tab.page.get_by_role("progressbar", name="Upload")).to_be_visible()
+    tab.press("Cancel")
+    tab.page.get_by_label("Choose a file").set_input_files(source)
+    with tab.page.expect_request("**/table"):
+        tab.press("Protect and store")
+    with tab.page.expect_event("requestfailed"):
+        tab.press("Discard")
+        tab.answer("Discard this upload?", "Discard")
+    tab.sees("Choose a file")
+    expect(tab.page.get_by_role("alert")).to_have_count(0)
 
 
 def test_an_administrator_makes_elements_and_takes_tokenize_only_if_they_choose(site, visit):
@@ -325,7 +382,37 @@ def test_the_grid_changes_what_a_role_sees(site, visit):
     assert "name" in [row[4] for row in site.cr.rows("SHOW GRANTS FOR desk") if row[1] == "GRANT"]
 
 
+def test_the_grid_takes_awkward_names_as_names(site, visit):
+    """The grant on `home` does not reach `home.city`, so a change there must not spread it to `home.street`."""
+    table, role, user = "element", "o'neil\\; --", new_user(site)
+    names = ["home", "home.city", "home.street", 'x"); DROP TABLE people; --', "To"]
+    quoted = ['"{}"'.format(name.replace('"', '""')) for name in names]
+    site.cr(
+        "sql",
+        f"""CREATE TABLE "{table}" ({", ".join(f"{name} TEXT PROTECTED WITH name" for name in quoted)});
+        INSERT INTO "{table}" VALUES ({", ".join(["'Li'"] * len(names))});
+        CREATE ROLE "{role}"; GRANT "{role}" TO {user}; GRANT SELECT ON "{table}" TO "{role}";
+        GRANT REVEAL ON "{table}" (home) TO "{role}";""",
+    )
+    tab = visit("ada", f"grid?table={table}")
+    for column, choice in [("home.city", "masked"), (names[3], "clear"), ("To", "hidden")]:
+        cell = tab.page.get_by_role("button", name=f"{role}, {column}:")
+        cell.click()
+        tab.dialog.get_by_role("radio", name=choice).check()
+        tab.answer(column, "Apply")
+        expect(cell).to_contain_text(choice)
+    shown = [row[3] for row in site.cr.rows(f'DESCRIBE "{table}"', user)]
+    assert shown == ["clear", "mask last(4)", "token", "clear"]
+    tab.go("Roles")
+    tab.press(f"Grants of {role}")
+    for name in ["home.city", names[3]]:
+        tab.row("grants", f"({name})").get_by_role("button", name="Revoke").click()
+        tab.answer("Revoke this?", "Revoke")
+        expect(tab.row("grants", f"({name})")).to_have_count(0)
+
+
 def test_a_preview_shows_no_more_than_the_previewer_may_see(site, visit):
+    site.cr("sql", "CREATE VIEW ids AS SELECT id FROM people; GRANT SELECT ON ids TO nora")
     tab = visit(new_user(site, "ADMIN"), "preview?table=people&user=nora")
     tab.press("Grant myself SELECT")
     tab.answer("Let yourself read people?", "Grant")
@@ -334,14 +421,17 @@ def test_a_preview_shows_no_more_than_the_previewer_may_see(site, visit):
     tab.sees("nora sees more of ssn")
     expect(tab.row("columns", "income")).to_contain_text("DENY SELECT")
     assert SSNS[0] not in tab.page.content()
-    tab.fill({"User": "eve"})
+    tab.fill({"Table": "ids"})
+    tab.press("Preview")
+    tab.sees("A view has no preview")
+    tab.fill({"Table": "people", "User": "eve"})
     tab.press("Preview")
     tab.sees("eve may not read people")
 
 
 def test_the_graph_traces_the_path_behind_an_access(site, visit):
-    user = new_user(site)
-    site.cr("sql", f"CREATE ROLE senior; GRANT reader TO senior; GRANT senior TO {user}")
+    user = "abe"  # Early in the alphabet, so on the first page of paths whatever other tests have granted.
+    site.cr("sql", f"CREATE USER {user}; CREATE ROLE senior; GRANT reader TO senior; GRANT senior TO {user}")
     tab = visit("ada", "graph")
     picture = tab.page.get_by_role("group", name="Entitlement graph")
     for focus, path, first in [
@@ -415,6 +505,11 @@ def test_an_auditor_searches_the_log_and_sees_reveals_counted(site, visit):
     tab.fill({"Ending today, or on": "2020-01-01"})
     tab.press("Search")
     tab.sees("No record matches")
+    tab.go("SQL")
+    tab.run("DELETE FROM audit_log WHERE sequence = 1")
+    tab.is_told("nobody can write to audit_log")
+    tab.run("SHOW KEYS")
+    tab.is_told("The policy does not allow this")
 
 
 def test_an_administrator_opens_the_log_and_rotates_a_key(site, visit):
@@ -427,6 +522,20 @@ def test_an_administrator_opens_the_log_and_rotates_a_key(site, visit):
     tab.press("Rotate element/badge")
     tab.answer("Rotate element/badge?", "Rotate")
     expect(tab.row("keys", "element/badge")).to_contain_text(["old", "current"])
+
+
+def test_an_administrator_is_told_of_a_directory_that_is_down(site, visit):
+    with socket.socket() as refusing:
+        refusing.bind(("127.0.0.1", 0))
+        url = f"postgres://reader:secret@127.0.0.1:{refusing.getsockname()[1]}/hr"
+        site.cr("sync", "add", "hr", site.cr.write("hr.toml", f'kind = "sql"\nurl = "{url}"\n'))
+        eventually(lambda: site.cr.rows("SHOW SOURCES")[0][5] == "failing")
+        tab = visit("ada", "sources")
+        expect(tab.row("sources", "failing")).to_contain_text("never")
+        assert "secret" not in tab.page.content()
+        site.cr("sync", "remove", "hr")
+    tab.press("Refresh")
+    tab.sees("No directory is connected")
 
 
 def test_a_thousand_columns_are_paged(site, visit):

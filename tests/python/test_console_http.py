@@ -1,10 +1,12 @@
 """The calls behind the console, without a browser."""
 
 import re
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 from browsers import GUARD, STAFF, logged_in, new_key
-from clients import PASSWORD, PEOPLE, SSNS, get, http, new_user, ok, post, problem
+from clients import ENDLESS_WORK, PASSWORD, PEOPLE, SSNS, eventually, get, http, new_user, ok, post, problem
 from conftest import ROOT
 
 POLICY = {
@@ -165,7 +167,7 @@ def test_an_upload_leaves_no_clear_value_on_disk(cr, serve):
 
     def on_disk():
         """With the files that the gateway has open under no name."""
-        paths = [*cr.folder.rglob("*"), *(ROOT / f"/proc/{gateway.process.pid}/fd").glob("*")]
+        paths = [*cr.folder.rglob("*"), *Path(f"/proc/{gateway.process.pid}/fd").glob("*")]
         found = b"".join(path.read_bytes() for path in paths if path.is_file())
         assert not any(secret in found for secret in secrets)
         return len(found)
@@ -221,3 +223,16 @@ def test_a_result_is_cut_by_rows_and_by_size(site):
         assert [cut(f"SELECT * FROM range({rows})") for rows in [10_000, 10_001]] == [(10_000, False), (10_000, True)]
         rows, is_cut = cut("SELECT repeat('x', 100000 + value) FROM range(400)")
         assert (0 < rows < 400, is_cut) == (True, True)
+
+
+def test_a_stopped_statement_is_never_a_408(stocked, serve):
+    """Chromium would send it again."""
+    stocked("sql", STAFF)
+    patient, hasty = serve(), serve("--statement-timeout", "1s")
+    with logged_in(hasty, "ana") as client:
+        problem(client.post("/console/query", json={"sql": ENDLESS_WORK}), 504)
+    with logged_in(patient, "ana") as ana, logged_in(patient, "ada") as ada, ThreadPoolExecutor() as pool:
+        running = pool.submit(ana.post, "/console/query", json={"sql": ENDLESS_WORK})
+        [job] = eventually(lambda: ok(ada.post("/v1/sql", json={"sql": "SHOW JOBS"}))["rows"])
+        ok(ada.post("/console/query", json={"sql": f"KILL JOB {job['job']}"}))
+        problem(running.result(), 409)
