@@ -1,7 +1,7 @@
 //! Who is asking, and what they may do at that moment.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use chrono::{DateTime, Utc};
 use cloakroom_policies::{Access, Principal, Privilege, TableAccess};
@@ -41,6 +41,8 @@ pub struct Caller {
     pub request: Request,
     /// How many tokens the statement has reversed so far, for showing clear or masked.
     pub values_revealed: Arc<AtomicU64>,
+    /// Whether that count could tell of rows which a view leaves out.
+    pub reveals_unseen_rows: AtomicBool,
 }
 
 impl Request {
@@ -73,6 +75,7 @@ impl Request {
             now,
             request: self.clone(),
             values_revealed: Arc::default(),
+            reveals_unseen_rows: AtomicBool::new(false),
         }))
     }
 }
@@ -137,6 +140,7 @@ impl Caller {
             now: self.now,
             request,
             values_revealed: Arc::default(),
+            reveals_unseen_rows: AtomicBool::new(false),
         })
     }
 

@@ -15,7 +15,7 @@ Environment:
   CLOAKROOM_PASSPHRASE, CLOAKROOM_PASSPHRASE_FILE  For a root key's file
   CLOAKROOM_CATALOG   A postgres:// URL, for a catalog that several gateways share
   CLOAKROOM_TABLES    A folder or an s3:// prefix for the tables' files
-  CLOAKROOM_URL       A running gateway, to which sql, tokenize, detokenize and audit then go, with
+  CLOAKROOM_URL       A running gateway, for the commands that need no root key, such as sql and audit, with
                       CLOAKROOM_API_KEY, or CLOAKROOM_USER and CLOAKROOM_PASSWORD; and CLOAKROOM_CA_CERT to trust";
 
 const PROTECT_EXAMPLES: &str = "\
@@ -110,9 +110,15 @@ pub enum Command {
     #[command(subcommand)]
     Keys(KeysCommand),
     /// Copy the catalog and the stored tables, encrypted, into a new folder
-    Backup { folder: PathBuf },
+    Backup {
+        /// A local folder that is new or empty
+        folder: PathBuf,
+    },
     /// Bring a backup up in a new home
-    Restore { folder: PathBuf },
+    Restore {
+        /// The backup's folder
+        folder: PathBuf,
+    },
     /// Check every file, grant and audit record, and name what is damaged
     Verify {
         /// A backup's folder, in place of the home
@@ -143,19 +149,24 @@ pub enum Command {
     #[command(subcommand)]
     Job(JobCommand),
     /// Print completions for a shell, as in `source <(cloakroom completions bash)`
-    Completions { shell: clap_complete::Shell },
+    Completions {
+        /// The shell that will read them
+        shell: clap_complete::Shell,
+    },
 }
 
 #[derive(Subcommand)]
 pub enum SyncCommand {
     /// Add a source, or replace its settings
     Add {
+        /// The source's name
         name: String,
         /// Its settings, as TOML; - for standard input
         file: PathBuf,
     },
     /// Read one source, or all, until they are current
     Run {
+        /// The source's name; all by default
         name: Option<String>,
         /// Remove what a source lacks, even if that is most of it
         #[arg(long)]
@@ -164,7 +175,10 @@ pub enum SyncCommand {
     /// List the sources, and how they are doing
     List(Listing),
     /// Remove a source, which shuts its users out
-    Remove { name: String },
+    Remove {
+        /// The source's name
+        name: String,
+    },
 }
 
 #[derive(Subcommand)]
@@ -173,6 +187,7 @@ pub enum QueueCommand {
     List(Listing),
     /// Show one queue
     Info {
+        /// The queue's name
         name: String,
         /// List its jobs instead
         #[arg(long)]
@@ -185,9 +200,13 @@ pub enum QueueCommand {
 #[derive(Subcommand)]
 pub enum JobCommand {
     /// Stop a job
-    Kill { job: u64 },
+    Kill {
+        /// Its number, as in `queue info --jobs`
+        job: u64,
+    },
     /// Move a waiting job ahead of others in its queue, or behind them
     Priority {
+        /// Its number, as in `queue info --jobs`
         job: u64,
         /// From -100 to 100; a job starts at 0
         #[arg(allow_negative_numbers = true)]
@@ -212,13 +231,17 @@ pub enum KeysCommand {
     Destroy {
         /// files, or element/NAME
         key: String,
+        /// As in `keys list`
         version: u32,
         /// Even though files and tokens outside the home then never open again
         #[arg(long)]
         abandon_copies: bool,
     },
     /// Print the key of one encrypted file, with which another tool can read its tokens
-    FileKey { file: String },
+    FileKey {
+        /// The file's path or URL
+        file: String,
+    },
 }
 
 #[derive(Args)]
@@ -262,7 +285,7 @@ pub enum PolicyCommand {
         /// Print the grants as XACML 3.0 instead
         #[arg(long)]
         xacml: bool,
-        /// Leave out REVEAL, LOOKUP, TOKENIZE and ADMIN, which are no XACML actions
+        /// Leave out ADMIN and the privileges on tokens, resources and queues, which are no XACML actions
         #[arg(long, requires = "xacml")]
         tables_only: bool,
     },
@@ -284,11 +307,22 @@ pub enum PolicyCommand {
         output: Rendering,
     },
     /// Attach an XACML 2.0 or 3.0 policy
-    Import { file: PathBuf },
+    Import {
+        /// The policy, as XML
+        file: PathBuf,
+    },
     /// Remove an XACML policy
-    Detach { id: String },
+    Detach {
+        /// Its id, as in SHOW XACML
+        id: String,
+    },
     /// Print an XACML policy's decision on an XACML request
-    Decide { policy: PathBuf, request: PathBuf },
+    Decide {
+        /// The policy's XML file
+        policy: PathBuf,
+        /// The request's XML file
+        request: PathBuf,
+    },
 }
 
 #[derive(Args)]
@@ -361,8 +395,10 @@ pub struct Audit {
     /// Only this user's records
     #[arg(long)]
     pub user: Option<String>,
+    /// Only records of this action
     #[arg(long, value_parser = ["login", "statement", "reveal", "change", "tokenize", "detokenize", "load", "protect", "unprotect", "attach", "file_key", "keys", "backup", "restore", "erase", "export", "sync", "check"])]
     pub action: Option<String>,
+    /// Only records with this outcome
     #[arg(long, value_parser = ["ok", "denied", "failed", "cancelled", "started"])]
     pub outcome: Option<String>,
     /// Only the records of who was shown the values of this element that are on standard input
@@ -395,9 +431,7 @@ pub struct Audit {
 pub enum Rendering {
     Table,
     Csv,
-    /// An array of objects
     Json,
-    /// An Arrow IPC stream
     Arrow,
 }
 

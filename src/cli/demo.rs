@@ -50,21 +50,24 @@ pub async fn run(keep: Option<PathBuf>, console: Option<SocketAddr>) -> Result<(
     let folder = std::path::absolute(keep.as_deref().unwrap_or(scratch.path()))?;
     keep.iter().try_for_each(|keep| fs::create_dir(keep).map_err(Error::at_path(keep)))?;
     let home = Home::local(folder.join("home"), folder.join("key/root.key"));
-    let gateway = Gateway::open(home.clone(), Creation::IfNew, Formats::default(), Limits::default()).await?;
-    let (operator, source) = (gateway.operator(), folder.join("people.csv"));
+    let open = || Gateway::open(home.clone(), Creation::IfNew, Formats::default(), Limits::default());
+    let (gateway, source) = (open().await?, folder.join("people.csv"));
     fs::write(&source, PEOPLE)?;
     say!("1. Here is people.csv. Nobody in it exists.\n\n{PEOPLE}");
 
     say!("2. Protect it. A scan finds the sensitive columns.\n\n$ cloakroom protect people.csv --table people");
     let rules = Rules { scan: true, ..Rules::default() };
-    let report = operator
+    let report = gateway
+        .operator()
         .protect(&Input::at(source.to_string_lossy()), &rules, &Target::NewTable("people".into()), None)
         .await?;
     for decision in &report.decisions {
         say!("  {:5} {:14} {}", decision.column, decision.treatment, decision.reason);
     }
 
-    let stored = read_all(&home.folder)?;
+    // Reading the catalog's file would drop this process's locks on it.
+    gateway.close().await?;
+    let (stored, gateway) = (read_all(&home.folder)?, open().await?);
     let cells = || PEOPLE.lines().skip(1).flat_map(|row| row.split(',').skip(1).take(4));
     let found = cells().filter(|cell| memchr::memmem::find(&stored, cell.as_bytes()).is_some()).count();
     say!("\n3. It is now protected twice over: those columns are tokens, and the file that holds them is encrypted.");
@@ -76,7 +79,7 @@ pub async fn run(keep: Option<PathBuf>, console: Option<SocketAddr>) -> Result<(
 
     say!("\n4. Say who may see what.\n\n$ cloakroom sql <<'END'\n{POLICY}\nEND");
     for statement in Statement::parse_all(POLICY)? {
-        operator.execute(&statement).await?;
+        gateway.operator().execute(&statement).await?;
     }
     let acting_as = |user: &str| Backend::Local(gateway.clone(), gateway.session_of(user));
     let query = "SELECT * FROM people ORDER BY id";

@@ -20,6 +20,7 @@ use std::sync::{Mutex, PoisonError};
 
 use arguments::{Arguments, Command, KeysCommand, PolicyCommand, Resources, SyncCommand};
 use backend::Backend;
+use clap::error::{ContextKind, ErrorKind};
 use clap::{CommandFactory, Parser};
 use cloakroom_formats::Formats;
 
@@ -42,7 +43,7 @@ pub fn main() -> ExitCode {
 
 /// The command, with more formats than the built-in ones.
 pub fn main_with(formats: Formats) -> ExitCode {
-    let arguments = Arguments::parse();
+    let arguments = Arguments::try_parse().unwrap_or_else(|error| without_values(error).exit());
     // A panic's message can quote a value. Where a library panics on bad input, an error follows.
     static PANICKED_AT: Mutex<String> = Mutex::new(String::new());
     let panicked_at = || PANICKED_AT.lock().unwrap_or_else(PoisonError::into_inner);
@@ -80,6 +81,16 @@ pub fn main_with(formats: Formats) -> ExitCode {
             ExitCode::FAILURE
         }
     }
+}
+
+/// A stray argument is often a value that was meant for standard input, and must not reach a log.
+fn without_values(error: clap::Error) -> clap::Error {
+    let is_option = error.get(ContextKind::InvalidArg).is_some_and(|stray| stray.to_string().starts_with("--"));
+    if error.kind() != ErrorKind::UnknownArgument || is_option {
+        return error;
+    }
+    let advice = "an argument is unexpected. Values go on standard input, and SQL in one pair of quotes; see --help\n";
+    clap::Error::raw(ErrorKind::UnknownArgument, advice)
 }
 
 fn runtime() -> io::Result<tokio::runtime::Runtime> {

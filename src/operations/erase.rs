@@ -69,7 +69,7 @@ pub async fn erase(request: &Request, element: &str, values: &ArrayRef) -> Resul
     };
     request.activity.commit(end).await?;
     erasure.still_read = delete_old_files(tables, element, number).await?;
-    Ok(Erasure { out_of_reach: out_of_reach(&tables.catalog.last_seen(), element), ..erasure })
+    Ok(Erasure { out_of_reach: out_of_reach(&tables.catalog.last_seen(), element, &erasure.rows), ..erasure })
 }
 
 /// What `erase` would do.
@@ -82,7 +82,7 @@ pub async fn count_rows(request: &Request, element: &str, values: &ArrayRef) -> 
         let found = block_in_place(|| find(&draft, table, &tables.open(table, &draft)?, &all))?;
         rows.insert(table.name.clone(), found.iter().map(|rows| rows.len() as u64).sum());
     }
-    Ok(Erasure { rows, still_read: Vec::new(), out_of_reach: out_of_reach(&draft, element) })
+    Ok(Erasure { out_of_reach: out_of_reach(&draft, element, &rows), rows, still_read: Vec::new() })
 }
 
 /// Returns how many of the values had been erased.
@@ -194,7 +194,7 @@ async fn delete_old_files(tables: &Tables, element: &str, number: u64) -> Result
     }
 }
 
-fn out_of_reach(state: &State, element: &str) -> Vec<String> {
+fn out_of_reach(state: &State, element: &str, rows: &BTreeMap<String, u64>) -> Vec<String> {
     let attached = state.tables.values().filter(|table| table.layout.has(element)).filter_map(|table| {
         let Storage::Attached(attachment) = &table.storage else { return None };
         Some(format!("the attached table {}, in {}", table.name, attachment.locations.join(", ")))
@@ -202,5 +202,14 @@ fn out_of_reach(state: &State, element: &str) -> Vec<String> {
     let copies = state.outside_copies.values().filter(|copy| copy.elements.contains(element)).map(|copy| {
         format!("{}, of {}", copy.name, chrono::DateTime::from_timestamp(copy.time, 0).unwrap_or_default().date_naive())
     });
-    attached.chain(copies).collect()
+    let with_rows = state.tables.values().filter(|table| rows.get(&table.name).is_some_and(|&rows| rows > 0));
+    let beside: BTreeSet<&String> =
+        with_rows.flat_map(|table| &table.layout.protections).map(|leaf| &leaf.element).collect();
+    let linked = beside.into_iter().filter_map(|other| {
+        let joins = |table: &&Arc<Table>| table.layout.has(other) && !table.layout.has(element);
+        let names = Vec::from_iter(state.tables.values().filter(joins).map(|table| table.name.as_str()));
+        (!names.is_empty())
+            .then(|| format!("rows of {} that name the same people by {other}; see `erase {other}`", names.join(", ")))
+    });
+    attached.chain(copies).chain(linked).collect()
 }

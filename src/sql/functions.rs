@@ -35,6 +35,8 @@ pub enum Role {
     Show(Marks),
     /// The token of a value that the caller sees clear.
     TokenOf(Arc<Element>),
+    /// A condition on revealed values, which must stay above the reveal.
+    Late,
     /// Whether a token is one of these.
     OneOf(ArrayRef),
 }
@@ -60,7 +62,8 @@ impl Function {
         body: impl Fn(&[ArrayRef], usize) -> Result<ArrayRef> + Send + Sync + 'static,
     ) -> Arc<ScalarUDF> {
         // Otherwise the engine would copy a reveal into each filter on its result.
-        let volatility = if matches!(role, Role::Show(_)) { Volatility::Volatile } else { Volatility::Stable };
+        let volatility =
+            if matches!(role, Role::Show(_) | Role::Late) { Volatility::Volatile } else { Volatility::Stable };
         let signature =
             if arguments == 0 { Signature::nullary(volatility) } else { Signature::any(arguments, volatility) };
         Self { name, signature, role, return_type: Box::new(move |_| Ok(result.clone())), body: Box::new(body) }
@@ -78,6 +81,14 @@ impl Function {
 
 pub fn is_show(expr: &Expr) -> bool {
     matches!(expr, Expr::ScalarFunction(call) if Function::of(&call.func).is_some_and(|own| matches!(own.role, Role::Show(_))))
+}
+
+/// The engine would otherwise merge it into the filter below the reveal, and so reveal the rows that fail that too.
+pub fn late(condition: Expr) -> Expr {
+    Function::pure("late", Role::Late, 1, DataType::Boolean, |conditions, _| {
+        Ok(cast(&conditions[0], &DataType::Boolean)?)
+    })
+    .call(vec![condition])
 }
 
 /// `IN`, with the tokens inside the function. As literals in the plan, EXPLAIN would show them.

@@ -178,9 +178,13 @@ impl Resolved {
             let _until_the_stream_ends = &holds;
             presentation.apply(&batch.map_err(|error| engine_errors::while_running(&error, reveals))?)
         });
-        let (count, columns) = (Arc::clone(&self.caller.values_revealed), Arc::clone(&schema));
+        let (caller, columns) = (Arc::clone(&self.caller), Arc::clone(&schema));
         let last_row = futures::stream::iter(self.query.explain.filter(|explain| explain.analyze)).map(move |_| {
-            let cells = ["Values revealed".to_owned(), count.load(Ordering::Relaxed).to_string()];
+            let count = match caller.reveals_unseen_rows.load(Ordering::Relaxed) {
+                true => "not shown for this view".to_owned(),
+                false => caller.values_revealed.load(Ordering::Relaxed).to_string(),
+            };
+            let cells = ["Values revealed".to_owned(), count];
             let cells = cells.map(|cell| Arc::new(StringArray::from(vec![cell])) as ArrayRef);
             Ok(RecordBatch::try_new(Arc::clone(&columns), cells.into())?)
         });

@@ -62,12 +62,22 @@ def schema_of(layout):
     return pa.ipc.read_schema(pa.py_buffer(struct.pack("<ii", -1, len(message)) + message))
 
 
+# Each kind of record, and the member that identifies it, if that is not its whole content.
+IDENTITIES = {
+    **dict.fromkeys(["element", "table", "principal", "outside_copy", "queue", "source"], "name"),
+    **dict.fromkeys(["grant", "erased", "unfinished", "resource"]),
+    **dict.fromkeys(["dropped", "api_key"], "id"),
+    "node": "key",
+}
+
+
 class Home:
     """A home or a backup that nothing else has open. `roots` are the versions of the root key and the token key."""
 
     def __init__(self, folder, *roots):
         with contextlib.closing(sqlite3.connect(f"file:{folder}/catalog.db?immutable=1", uri=True)) as database:
             names = ["head", "records", "audit_head", "audit"]
+            self.journal_rows = database.execute("SELECT seal_before, body FROM journal ORDER BY number").fetchall()
             self.rows = {name: database.execute(f"SELECT * FROM {name} ORDER BY 1").fetchall() for name in names}
         [(version, self.wrapped, self.seal)] = self.rows["head"]
         keyring, self.folder, self.keys = json.loads(self.wrapped), folder, {}
@@ -89,14 +99,17 @@ class Home:
         records, digest = {}, 0
         for name, body in self.rows["records"]:
             [(kind, record)] = json.loads(unseal(self.subkey("records"), name, body)).items()
-            naming = "id" if kind in ["dropped", "api_key"] else "name"
             if kind != "xacml":
-                identity = record if kind in ["grant", "erased", "unfinished"] else record[naming]
+                identity = record[IDENTITIES[kind]] if IDENTITIES[kind] else record
                 assert name == mac(self.subkey("ids"), compact({kind: identity}))[:16].hex()
             records.setdefault(kind, []).append(record)
             digest ^= int.from_bytes(mac(self.subkey("digest"), body))
         assert self.seal == mac(self.subkey("head"), digest.to_bytes(32), self.wrapped)
         return records
+
+    def journal(self):
+        key = self.subkey("journal")
+        return [json.loads(unseal(key, bytes.fromhex(seal), body)) for seal, body in self.journal_rows]
 
     def audit(self):
         lines, last, start = [], bytes(32), b"cloakroom audit 1"

@@ -690,6 +690,7 @@ def values_revealed(session, sql):
         ("SELECT id FROM crowd WHERE ssn NOT IN ('1', '2', '3', '4', '5')", 0),
         ("SELECT name, note FROM crowd WHERE income % 1000 = 7", 6),
         ("SELECT name FROM crowd WHERE ssn LIKE '%-000_'", CROWD + 10),
+        ("SELECT id FROM crowd WHERE ssn LIKE '9%' AND income % 1000 = 7", 3),
         ("SELECT id FROM crowd WHERE note = 'Name 7'", CROWD),
         ("SELECT * FROM crowd ORDER BY income LIMIT 10", 40),
         ("SELECT name FROM crowd LIMIT 10 OFFSET 100", 10),
@@ -708,6 +709,20 @@ def values_revealed(session, sql):
 )
 def test_only_the_values_that_are_needed_are_revealed(crowd, sql, count):
     assert values_revealed(crowd.late, sql) == count
+
+
+def test_a_filter_goes_into_a_plain_view_and_tells_nothing_of_the_rows_that_a_view_leaves_out(world, crowd):
+    world.db(
+        "CREATE VIEW low (number, code) AS SELECT id, ssn FROM crowd WHERE id < 100;"
+        "CREATE VIEW matched AS SELECT id, name FROM crowd WHERE ssn LIKE '%-000_';"
+        "CREATE VIEW computed AS SELECT id, 1000 / (id - 500) AS share FROM crowd WHERE id < 100"
+    )
+    user = world.db.user("SELECT ON low", "SELECT ON matched", "SELECT ON computed", "REVEAL ON crowd")
+    for condition, count in [("number = 7", 1), ("code = '900-00-0007'", 1), ("number = 700", 0), ("code > '91'", 100)]:
+        assert values_revealed(user, f"SELECT code FROM low WHERE {condition}") == count
+    assert user("SELECT code FROM low WHERE number IN (7, 700)") == [("900-00-0007",)]
+    assert user("EXPLAIN ANALYZE SELECT id FROM matched")[-1] == ("Values revealed", "not shown for this view")
+    assert user("SELECT id FROM computed WHERE id = 500 AND share > 0") == []
 
 
 def test_without_the_rule_every_row_is_revealed(crowd):

@@ -3,13 +3,11 @@ formats, and folders are only ever added. The home's root key is `test-plain.key
 and `test-sealed.key` as its root key."""
 
 import base64
-import contextlib
 import csv
 import io
 import json
 import re
 import shutil
-import sqlite3
 
 import fastavro
 import pyarrow.orc
@@ -23,13 +21,6 @@ from others import read_csv
 
 VERSIONS = sorted(path.name for path in (ROOT / "tests/stored").iterdir() if path.name.isdigit())
 PASSPHRASE, SSN = "open sesame", "900-12-3456"
-# Each kind of record, and the member that identifies it, if that is not its whole content.
-IDENTITIES = {
-    **dict.fromkeys(["element", "table", "principal", "outside_copy", "queue", "source"], "name"),
-    **dict.fromkeys(["grant", "erased", "unfinished", "resource"]),
-    **dict.fromkeys(["dropped", "api_key"], "id"),
-    "node": "key",
-}
 
 
 @pytest.fixture(params=VERSIONS)
@@ -87,38 +78,16 @@ def test_the_files_and_the_rules_open(cr, stored):
 # By the manual alone
 
 
-class Home(reader.Home):
-    """Knows every kind of record, and the journal."""
-
-    def records(self):
-        records, digest = {}, 0
-        for name, body in self.rows["records"]:
-            [(kind, record)] = json.loads(reader.unseal(self.subkey("records"), name, body)).items()
-            if kind != "xacml":
-                member = IDENTITIES[kind]
-                identity = reader.compact({kind: record[member] if member else record})
-                assert name == reader.mac(self.subkey("ids"), identity)[:16].hex()
-            records.setdefault(kind, []).append(record)
-            digest ^= int.from_bytes(reader.mac(self.subkey("digest"), body))
-        assert self.seal == reader.mac(self.subkey("head"), digest.to_bytes(32), self.wrapped)
-        return records
-
-    def journal(self):
-        with contextlib.closing(sqlite3.connect(f"file:{self.folder}/catalog.db?immutable=1", uri=True)) as database:
-            rows = database.execute("SELECT seal_before, body FROM journal ORDER BY number").fetchall()
-        return [json.loads(reader.unseal(self.subkey("journal"), bytes.fromhex(seal), body)) for seal, body in rows]
-
-
 @pytest.fixture
 def home(stored):
-    return Home(stored / "home", reader.root_versions(stored / "test-plain.key"))
+    return reader.Home(stored / "home", reader.root_versions(stored / "test-plain.key"))
 
 
 def test_another_reader_opens_the_keyring_the_records_and_the_log(stored, home):
     roots = [reader.root_versions(stored / name, PASSPHRASE) for name in ["test-sealed.key", "test-plain.key"]]
-    backup, records = Home(stored / "backup", *roots), home.records()
+    backup, records = reader.Home(stored / "backup", *roots), home.records()
     assert (stored / "backup/cloakroom-backup").read_text() == "cloakroom backup 1\n"
-    assert records.keys() == {*IDENTITIES, "xacml"}
+    assert records.keys() == {*reader.IDENTITIES, "xacml"}
     assert (backup.keys["element/ssn"], backup.records()["grant"]) == (home.keys["element/ssn"], records["grant"])
     assert [version["key"] is None for version in home.keys["element/card"]] == [True, False]
     assert records["erased"] == [["ssn", list(home.fingerprint("ssn", b"900444444"))]]

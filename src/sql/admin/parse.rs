@@ -145,7 +145,7 @@ impl Words<'_, '_> {
             _ if self.take("columns from") => Show::Columns(self.table()?),
             _ if self.take("grants") => Show::Grants { of: self.take("for").then(|| self.name()).transpose()? },
             _ => {
-                return self.expected("TABLES, COLUMNS FROM, ELEMENTS, USERS, ROLES, KEYS, API KEYS, GRANTS, ACCESS, POLICY, RESOURCES, SOURCES, QUEUES or JOBS");
+                return self.expected("TABLES, COLUMNS FROM, ELEMENTS, USERS, ROLES, KEYS, API KEYS, GRANTS, ACCESS, POLICY, XACML, RESOURCES, SOURCES, QUEUES or JOBS");
             }
         })
     }

@@ -41,7 +41,11 @@ pub fn export(state: &State, tables_only: bool) -> Result<String> {
     }
     xacml::export(&state.policy, tables_only).map_err(|refused| {
         let listed: Vec<String> = refused.iter().take(MOST_LISTED).map(|grant| spell_grant(grant, false)).collect();
-        let advice = if tables_only { "" } else { ". --tables-only leaves out REVEAL, LOOKUP, TOKENIZE and ADMIN" };
+        let advice = if tables_only {
+            ""
+        } else {
+            ". --tables-only leaves out the privileges on tokens, resources and queues, and ADMIN"
+        };
         Error::Invalid(format!(
             "XACML's actions cannot express {} of the grants: {}{advice}",
             refused.len(),

@@ -149,7 +149,9 @@ impl Guard<'_> {
                 &self.arguments("array_element", &mut call.args, scope)?,
                 MAP_PARTS[usize::from(name == "map_values")],
             ),
-            Role::Ordinary | Role::TokenOf(_) | Role::OneOf(_) => self.arguments(&name, &mut call.args, scope)?,
+            Role::Ordinary | Role::Late | Role::TokenOf(_) | Role::OneOf(_) => {
+                self.arguments(&name, &mut call.args, scope)?
+            }
         };
         Ok((Expr::ScalarFunction(call), marks))
     }

@@ -10,6 +10,7 @@ use datafusion::logical_expr::utils::{conjunction, split_conjunction_owned};
 use datafusion::logical_expr::{Aggregate, Expr, Filter, Join, LogicalPlan, Projection, ScalarUDF};
 
 use super::expressions::{Deferred, Scope};
+use crate::sql::functions;
 
 #[derive(Default)]
 pub struct Lifter {
@@ -98,7 +99,8 @@ impl Lifter {
             Ok((late.iter().map(|condition| scope.on_tokens(condition.clone())).collect::<Result<_>>()?, ()))
         };
         let ([input], (late, ())) = settle([filtered(input, early)?], rewrite)?;
-        filtered(input, late).map(|output| (output.plan, output.shows))
+        filtered(input, Vec::from_iter(conjunction(late).map(functions::late)))
+            .map(|output| (output.plan, output.shows))
     }
 
     fn join(&mut self, join: Join) -> Result<Node> {

@@ -36,11 +36,21 @@ pub fn admits(filter: &Expr, outputs: &[Output]) -> bool {
     let output = |expr: &Expr| {
         outputs.iter().find(|output| expr.try_as_col().is_some_and(|column| *output.field.name() == column.name))
     };
-    let is_column = |expr: &Expr| output(expr).is_some_and(Output::has_open_bounds);
+    let tests_tokens = |test: &Expr| {
+        wanted_tokens(test)
+            .and_then(|(column, _)| output(column))
+            .is_some_and(|output| matches!(output.supply, Supply::Stored { .. }))
+    };
+    only_compares(filter, &|expr| output(expr).is_some_and(Output::has_open_bounds), &tests_tokens)
+}
+
+/// Whether a filter is made of comparisons of columns with literals, and of tests that `is_harmless` accepts.
+#[recursive::recursive]
+pub fn only_compares(filter: &Expr, is_column: &dyn Fn(&Expr) -> bool, is_harmless: &dyn Fn(&Expr) -> bool) -> bool {
     let is_literal = |expr: &Expr| matches!(expr, Expr::Literal(..));
     match filter {
         Expr::BinaryExpr(BinaryExpr { left, op: Operator::And | Operator::Or, right }) => {
-            admits(left, outputs) && admits(right, outputs)
+            only_compares(left, is_column, is_harmless) && only_compares(right, is_column, is_harmless)
         }
         Expr::BinaryExpr(BinaryExpr { left, op, right }) => {
             use Operator::*;
@@ -49,13 +59,11 @@ pub fn admits(filter: &Expr, outputs: &[Output]) -> bool {
         }
         Expr::InList(list) => is_column(&list.expr) && list.list.iter().all(is_literal),
         Expr::IsNull(inner) | Expr::IsNotNull(inner) => is_column(inner),
-        _ => wanted_tokens(filter)
-            .and_then(|(column, _)| output(column))
-            .is_some_and(|output| matches!(output.supply, Supply::Stored { .. })),
+        _ => is_harmless(filter),
     }
 }
 
-fn wanted_tokens(expr: &Expr) -> Option<(&Expr, &arrow::array::ArrayRef)> {
+pub fn wanted_tokens(expr: &Expr) -> Option<(&Expr, &arrow::array::ArrayRef)> {
     let Expr::ScalarFunction(call) = expr else { return None };
     if let Role::OneOf(tokens) = &Function::of(&call.func)?.role { Some((call.args.first()?, tokens)) } else { None }
 }

@@ -1,17 +1,19 @@
 //! A view as a leaf of the plan. It is planned and optimized apart, so that no expression of the caller's can be moved
-//! below its filters.
+//! below its filters. Only a plain view takes in filters, and only those that cannot fail.
 
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use arrow::datatypes::{Schema, SchemaRef};
 use async_trait::async_trait;
 use datafusion::catalog::{Session, TableProvider};
-use datafusion::common::tree_node::TreeNodeRecursion;
+use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
 use datafusion::common::{self, DataFusionError};
 use datafusion::datasource::source_as_provider;
 use datafusion::execution::{SendableRecordBatchStream, SessionState, TaskContext};
-use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder, TableType};
+use datafusion::logical_expr::utils::conjunction;
+use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder, TableProviderFilterPushDown, TableType};
 use datafusion::physical_expr::{EquivalenceProperties, PhysicalExpr};
 use datafusion::physical_plan::execution_plan::{Boundedness, EmissionType, reset_plan_states};
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
@@ -21,9 +23,11 @@ use datafusion::physical_plan::{
 use futures::{StreamExt, TryStreamExt};
 
 use super::barrier::Barrier;
+use super::sieve;
 use crate::caller::Caller;
 use crate::catalog::Table;
 use crate::error::engine_errors;
+use crate::sql::functions::is_show;
 use crate::sql::guard::Marks;
 use crate::sql::lineage::{self, Origins};
 use crate::sql::presentation::Presentation;
@@ -42,6 +46,7 @@ pub struct ViewBarrier {
     way: Way,
     session: SessionState,
     plan: LogicalPlan,
+    is_plain: bool,
     /// For each column, its place in `plan`.
     columns: Vec<usize>,
     schema: SchemaRef,
@@ -56,11 +61,27 @@ impl ViewBarrier {
         Ok(Arc::unwrap_or_clone(Presentation::new(&self.schema, str::to_owned, self.marks.clone(), false)?.schema))
     }
 
+    fn filtered(&self, filters: &[Expr]) -> common::Result<LogicalPlan> {
+        let admitted = filters.iter().filter(|filter| self.is_plain && cannot_fail(filter));
+        let Some(all) = conjunction(admitted.cloned()) else { return Ok(self.plan.clone()) };
+        let inner = all.transform_up(|expr| {
+            let Expr::Column(column) = &expr else { return Ok(Transformed::no(expr)) };
+            let at = self.columns[self.schema.index_of(&column.name)?];
+            Ok(Transformed::yes(Expr::Column(self.plan.schema().qualified_field(at).into())))
+        })?;
+        LogicalPlanBuilder::new(self.plan.clone()).filter(inner.data)?.build()
+    }
+
     fn plan(view: &Arc<Table>, resolved: &Resolved, spellings: &Spellings) -> Result<Self> {
         let (Planned { session, guarded }, explain) =
             (resolved.plan()?, |error: DataFusionError| resolved.explain(&error));
         let (plan, origins) = (&guarded.plan, lineage::origins(&guarded.plan));
-        let types = Arc::clone(session.optimize(plan).map_err(explain)?.schema().inner());
+        let optimized = session.optimize(plan).map_err(explain)?;
+        let types = optimized.schema().inner();
+        let is_plain = is_plain(&optimized, true);
+        if !is_plain && resolved.tables().iter().any(|table| table.reveals()) {
+            resolved.caller.reveals_unseen_rows.store(true, Ordering::Relaxed);
+        }
         let restricts = resolved.tables().iter().any(|table| table.forbids_columns());
         let is_forbidden =
             |columns: &[usize]| Ok::<_, Error>(restricts && reads_forbidden(&session, plan, columns).map_err(explain)?);
@@ -94,10 +115,39 @@ impl ViewBarrier {
             way: resolved.way.clone(),
             session,
             plan: guarded.plan,
+            is_plain,
             columns,
             schema: Arc::new(Schema::new(fields)),
         })
     }
+}
+
+/// Whether it only picks columns, and rows by simple comparisons before any reveal. Otherwise its errors would
+/// tell which of the rows that it leaves out pass a caller's filter.
+fn is_plain(plan: &LogicalPlan, may_reveal: bool) -> bool {
+    let is_picked = |expr: &Expr| {
+        let expr = if let Expr::Alias(alias) = expr { &alias.expr } else { expr };
+        is_column(expr) || (may_reveal && is_show(expr))
+    };
+    match plan {
+        LogicalPlan::TableScan(scan) => {
+            may_reveal
+                || source_as_provider(&scan.source).is_ok_and(|source| source.downcast_ref::<Barrier>().is_some())
+        }
+        LogicalPlan::SubqueryAlias(alias) => is_plain(&alias.input, may_reveal),
+        LogicalPlan::Projection(picks) => picks.expr.iter().all(is_picked) && is_plain(&picks.input, may_reveal),
+        LogicalPlan::Filter(filter) => cannot_fail(&filter.predicate) && is_plain(&filter.input, false),
+        _ => false,
+    }
+}
+
+fn is_column(expr: &Expr) -> bool {
+    matches!(expr, Expr::Column(_))
+}
+
+fn cannot_fail(filter: &Expr) -> bool {
+    let tests_tokens = |test: &Expr| sieve::wanted_tokens(test).is_some_and(|(tested, _)| is_column(tested));
+    sieve::only_compares(filter, &is_column, &tests_tokens)
 }
 
 fn project(plan: &LogicalPlan, columns: &[usize]) -> common::Result<LogicalPlan> {
@@ -129,16 +179,24 @@ impl TableProvider for ViewBarrier {
         TableType::View
     }
 
+    fn supports_filters_pushdown(&self, filters: &[&Expr]) -> common::Result<Vec<TableProviderFilterPushDown>> {
+        let support = |filter: &&Expr| match self.is_plain && cannot_fail(filter) {
+            true => TableProviderFilterPushDown::Inexact,
+            false => TableProviderFilterPushDown::Unsupported,
+        };
+        Ok(filters.iter().map(support).collect())
+    }
+
     async fn scan(
         &self,
         _: &dyn Session,
         projection: Option<&Vec<usize>>,
-        _: &[Expr],
+        filters: &[Expr],
         _: Option<usize>,
     ) -> common::Result<Arc<dyn ExecutionPlan>> {
         self.way.count_use()?;
         let picked = projection.cloned().unwrap_or_else(|| (0..self.columns.len()).collect());
-        let plan = project(&self.plan, &picked.iter().map(|&at| self.columns[at]).collect::<Vec<_>>())?;
+        let plan = project(&self.filtered(filters)?, &picked.iter().map(|&at| self.columns[at]).collect::<Vec<_>>())?;
         let inner = self
             .session
             .create_physical_plan(&plan)

@@ -166,8 +166,10 @@ fn rename(job: &Job, table: &Arc<Table>, at: usize, to: &str) -> Result<Staged> 
 
 fn protect(job: &Job, table: &Arc<Table>, at: usize, element: &str) -> Result<Staged> {
     let (caller, name, mut new) = (&job.caller, table.layout.schema.field(at).name(), Table::clone(table));
-    if table.layout.protections.iter().any(|leaf| leaf.path[0] == *name) || [CLEAR, DROP].contains(&element) {
-        refuse!("the column {name:?} is protected already, or PROTECTED WITH names no element");
+    if table.layout.protections.iter().any(|leaf| leaf.path[0] == *name) {
+        refuse!("the column {name:?} is protected already; to change its element, load the table anew");
+    } else if [CLEAR, DROP].contains(&element) {
+        refuse!("PROTECTED WITH takes an element, and {element} is none");
     }
     let rules =
         design(caller, &Arc::new(table.layout.schema.project(&[at])?), vec![(name.clone(), element.to_owned())])?;

@@ -166,6 +166,9 @@ impl Words<'_, '_> {
             _ if self.take("add primary key") => Alter::AddKey(self.names_in_parentheses()?),
             _ if self.take("add column") || self.take("add") => Alter::Add(self.new_column()?),
             _ if self.take("drop") => Alter::Drop(column(self)?),
+            _ if self.opening().starts_with("rename to ") => {
+                return self.expected("RENAME COLUMN, since a table keeps its name; see CREATE TABLE AS");
+            }
             _ if self.take("rename") => Alter::Rename(column(self)?, self.expect("to").and_then(|()| self.column())?),
             _ if self.take("protect") => Alter::Protect(column(self)?, self.expect("with").and_then(|()| self.name())?),
             _ if self.take("alter") => {
