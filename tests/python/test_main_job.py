@@ -158,6 +158,18 @@ def test_32769_rows_count_and_scan_right_each_time(cr):
     assert cr.revealed("a").sort_by("n").to_pydict() == cr.revealed("a").sort_by("n").to_pydict() == table.to_pydict()
 
 
+def test_a_served_demo_shares_its_home_with_the_command(cr):
+    with cr.start("demo", "--keep=kept", "--serve", "--http=127.0.0.1:0") as demo:
+        try:
+            assert any(line.startswith(b"Open http") for line in demo.stdout)
+            cr.home, cr.root_key = cr.folder / "kept/home", cr.folder / "kept/key/root.key"
+            cr("sql", "CREATE ROLE one")
+            # The command deletes SQLite's log if it finds no other process's lock.
+            assert (cr.home / "catalog.db-wal").exists()
+        finally:
+            demo.kill()
+
+
 def test_the_demo_runs_and_leaves_nothing(cr):
     story = cr("demo").stdout.decode()
     assert all(part in story for part in ["| 900-12-3456 |", "| ***-**-3456 |", "finds 0.", "permission denied"])
