@@ -24,7 +24,7 @@ from harness import ARROW, Cloakroom, Gateway, Work
 SHAPES = {"tiny": (10, 1), "long": (5_000_000, 1), "wide": (10_000, 100)}
 PROTECTED = ["ssn", "card", "phone"]
 PASSWORD = "correct horse"
-CALL_ROWS = 100_000
+CALL_VALUES = 300_000
 Jobs = Iterator[tuple[str, Work]]
 
 
@@ -121,7 +121,7 @@ def call(client: httpx.Client, path: str, method: str = "POST", **request: objec
 
 
 def endpoints(client: httpx.Client, elements: dict[str, str]) -> Jobs:
-    everything, rows = {"sql": "SELECT * FROM people"}, pyarrow.parquet.read_table("in.parquet")[:CALL_ROWS]
+    everything, rows = {"sql": "SELECT * FROM people"}, pyarrow.parquet.read_table("in.parquet")
     for path in ["/healthz", "/metrics", "/openapi.json", "/"]:
         yield f"`GET {path}`", call(client, path, "GET")
     yield "`/v1/login`", call(client, "/v1/login")
@@ -136,7 +136,7 @@ def endpoints(client: httpx.Client, elements: dict[str, str]) -> Jobs:
     yield "`/v1/read`, every ticket", lambda: [read() for read in reads]
     stream = pyarrow.BufferOutputStream()
     with pyarrow.ipc.new_stream(stream, rows.schema) as writer:
-        writer.write_table(rows[:4000] if len(rows.columns) > 10 else rows)
+        writer.write_table(rows[: CALL_VALUES // len(elements)])
     body, columns = stream.getvalue().to_pybytes(), {"column": [f"{key}={value}" for key, value in elements.items()]}
     for path in ["/v1/tokenize", "/v1/detokenize"]:
         yield f"`{path}`, one call", call(client, path, content=body, params=columns, headers={"Content-Type": ARROW})

@@ -6,6 +6,7 @@
 mod access;
 mod grant;
 mod policy;
+mod resources;
 pub mod xacml;
 
 pub use access::{

@@ -3,8 +3,9 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use crate::resources::Remembered;
 use crate::xacml::Document;
-use crate::{Access, Effect, Grant, Privilege, Scope};
+use crate::{Access, Grant, Privilege};
 
 /// Users, roles, and what is granted to them. A clone shares all that it does not change, so a change costs the same in
 /// a graph of any size.
@@ -17,6 +18,7 @@ pub struct Policy<M> {
     pub xacml: BTreeMap<String, Arc<Document>>,
     /// By name.
     pub sources: BTreeMap<String, Trust>,
+    pub(crate) remembered: Remembered,
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -91,6 +93,7 @@ impl<M> Default for Policy<M> {
             grants: imbl::HashMap::new(),
             xacml: BTreeMap::new(),
             sources: BTreeMap::new(),
+            remembered: Remembered::default(),
         }
     }
 }
@@ -112,18 +115,6 @@ impl<M: Clone + Ord> Policy<M> {
         };
         self.principal(name)
             .filter(|user| user.kind == PrincipalKind::User && !user.disabled && user.origin.iter().all(is_vouched_for))
-    }
-
-    /// One decision on a resource, with none of the work that `access` does for tables.
-    pub fn may_use(&self, user: &str, resource: &str, now: i64) -> bool {
-        let applies = |Grant { key, until, .. }: &&Grant<M>| {
-            key.privilege == Privilege::Use
-                && matches!(&key.scope, Scope::Resource(name) if name == resource)
-                && until.is_none_or(|until| now < until)
-        };
-        let held = self.active_user(user, now).into_iter().flat_map(|_| self.walk(user, &|_| true).into_keys());
-        held.flat_map(|name| self.grants_to(name)).filter(applies).map(|grant| grant.key.effect).max()
-            == Some(Effect::Grant)
     }
 
     /// `name` and every role that it holds, at any depth. Cycles do no harm.
@@ -167,18 +158,22 @@ impl<M: Clone + Ord> Policy<M> {
     }
 
     pub fn put_principal(&mut self, principal: Principal) {
+        self.remembered = Remembered::default();
         self.principals.insert(principal.name.clone(), principal.into());
     }
 
     pub fn remove_principal(&mut self, name: &str) {
+        self.remembered = Remembered::default();
         self.principals.remove(name);
     }
 
     pub fn put_grant(&mut self, grant: Grant<M>) {
+        self.remembered = Remembered::default();
         Arc::make_mut(self.grants.entry(grant.key.grantee.clone()).or_default()).insert(grant);
     }
 
     pub fn remove_grant(&mut self, grant: &Grant<M>) {
+        self.remembered = Remembered::default();
         self.grants.get_mut(&grant.key.grantee).map(|grants| Arc::make_mut(grants).remove(grant));
     }
 

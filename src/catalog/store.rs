@@ -3,13 +3,14 @@
 //! Each record is encrypted, under an id that says nothing. The head row seals a digest of all records and of
 //! the keyring, so a record that was edited, added, removed or put back from an older copy is noticed.
 
+use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 
 use cloakroom_formats::DataKey;
 use cloakroom_keys::{Key, Keyring, Roots};
 use cloakroom_tokens::{BUILT_IN_ELEMENTS, Scheme};
-use sqlx::{AnyConnection, Row};
+use sqlx::{AnyConnection, AssertSqlSafe, Row};
 use tokio::task::block_in_place;
 
 use super::database::Database;
@@ -19,6 +20,7 @@ use super::{Change, Record, RecordId, State, journal};
 use crate::error::{lock, refuse};
 use crate::{Error, Result};
 
+const ROWS_IN_A_STATEMENT: usize = 100;
 const FORMAT: i64 = 1;
 
 pub struct Catalog {
@@ -198,6 +200,20 @@ async fn load(connection: &mut AnyConnection, roots: &Roots, known: Option<Arc<L
     Ok(Arc::new(Loaded { state: Arc::new(state), wrapped_keyring, seal, digest }))
 }
 
+/// Returns the bodies that these ids had.
+async fn replace_rows(connection: &mut AnyConnection, rows: &[(String, Option<Vec<u8>>)]) -> Result<Vec<Vec<u8>>> {
+    let ids = Vec::from_iter((1..=rows.len()).map(|number| format!("${number}"))).join(", ");
+    let delete = sqlx::query_scalar(AssertSqlSafe(format!("DELETE FROM records WHERE id IN ({ids}) RETURNING body")));
+    let old = rows.iter().fold(delete, |delete, (id, _)| delete.bind(id)).fetch_all(&mut *connection).await?;
+    let new = Vec::from_iter(rows.iter().filter_map(|(id, body)| Some((id, body.as_ref()?))));
+    if !new.is_empty() {
+        let pairs = Vec::from_iter((1..=new.len()).map(|row| format!("(${}, ${})", 2 * row - 1, 2 * row))).join(", ");
+        let insert = sqlx::query(AssertSqlSafe(format!("INSERT INTO records VALUES {pairs}")));
+        new.into_iter().fold(insert, |insert, (id, body)| insert.bind(id).bind(body)).execute(connection).await?;
+    }
+    Ok(old)
+}
+
 async fn write(
     connection: &mut AnyConnection,
     roots: &Roots,
@@ -207,34 +223,26 @@ async fn write(
     let (mut state, mut digest) = (State::clone(&loaded.state), loaded.digest);
     let (keys, changes_keys) = (Keys::of(&state), changes.iter().any(Change::is_to_keyring));
     let wrapping = new_roots(&changes).unwrap_or(roots).clone();
-    let mut journaled = Vec::new();
+    let (mut journaled, mut bodies) = (Vec::new(), BTreeMap::new());
     for change in changes {
-        let (id, record) = match &change {
-            Change::Put(record) => (Some(keys.id(&record.id())?), Some(record)),
-            Change::Remove(id) => (Some(keys.id(id)?), None),
-            _ => (None, None),
-        };
-        if let Some(id) = id {
-            let old = sqlx::query("DELETE FROM records WHERE id = $1 RETURNING body")
-                .bind(&id)
-                .fetch_all(&mut *connection)
-                .await?;
-            old.iter().try_for_each(|row| row.try_get(0).map(|body: Vec<u8>| keys.toggle(&mut digest, &body)))?;
-            if let Some(body) = record.map(|record| keys.seal(&id, record)).transpose()? {
-                keys.toggle(&mut digest, &body);
-                sqlx::query("INSERT INTO records VALUES ($1, $2)")
-                    .bind(&id)
-                    .bind(body)
-                    .execute(&mut *connection)
-                    .await?;
-            }
-        }
         match &change {
-            Change::Put(record) => journaled.push(Ok(record.clone())),
-            Change::Remove(id) => journaled.push(Err(id.clone())),
+            Change::Put(record) => {
+                let id = keys.id(&record.id())?;
+                let body = keys.seal(&id, record)?;
+                bodies.insert(id, Some(body));
+                journaled.push(Ok(record.clone()));
+            }
+            Change::Remove(id) => {
+                bodies.insert(keys.id(id)?, None);
+                journaled.push(Err(id.clone()));
+            }
             _ => {}
         }
         state.apply(change)?;
+    }
+    for rows in Vec::from_iter(bodies).chunks(ROWS_IN_A_STATEMENT) {
+        let old = replace_rows(connection, rows).await?;
+        old.iter().chain(rows.iter().flat_map(|(_, body)| body)).for_each(|body| keys.toggle(&mut digest, body));
     }
     if !changes_keys {
         journal::append(connection, &keys.journal, &loaded.seal, &journal::Entry { changes: journaled, digest })

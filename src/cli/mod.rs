@@ -5,6 +5,7 @@ mod audit;
 mod backend;
 mod bulk;
 mod demo;
+mod grid;
 mod jobs;
 mod lines;
 mod operations;

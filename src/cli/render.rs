@@ -1,14 +1,12 @@
 //! Prints query results.
 
 use std::io::{self, BufWriter, Write};
-use std::sync::Arc;
 
-use arrow::array::{ArrayRef, RecordBatch, StringArray};
-use arrow::util::display::{ArrayFormatter, FormatOptions};
-use arrow::util::pretty::pretty_format_batches;
+use arrow::array::RecordBatch;
 use futures::{StreamExt, TryStreamExt, stream};
 
 use super::arguments::Rendering;
+use super::grid;
 use crate::wire::{Encoder, Encoding};
 use crate::{Result, Rows};
 
@@ -40,15 +38,14 @@ async fn print(Rows { schema, mut batches }: Rows, rendering: Rendering, is_live
         Rendering::Table => {
             let (mut page, mut printed) = (Vec::new(), false);
             while let Some(batch) = batches.try_next().await? {
-                page.push(as_text(&batch)?);
+                page.push(batch);
                 if page.iter().map(RecordBatch::num_rows).sum::<usize>() >= if is_live { 1 } else { TABLE_ROWS } {
-                    writeln!(out, "{}", pretty_format_batches(&std::mem::take(&mut page))?)?;
+                    grid::write(&schema, &std::mem::take(&mut page), &mut out)?;
                     printed = true;
                 }
             }
             if !page.is_empty() || !printed {
-                page.push(as_text(&RecordBatch::new_empty(schema))?);
-                writeln!(out, "{}", pretty_format_batches(&page)?)?;
+                grid::write(&schema, &page, &mut out)?;
             }
             return Ok(out.flush()?);
         }
@@ -74,16 +71,4 @@ pub fn printable(text: &str, keep_newlines: bool) -> String {
         }
     }
     shown
-}
-
-fn as_text(batch: &RecordBatch) -> Result<RecordBatch> {
-    let options = FormatOptions::new().with_null("NULL").with_display_error(false);
-    let column = |(field, values): (&Arc<arrow::datatypes::Field>, &ArrayRef)| {
-        let formatter = ArrayFormatter::try_new(values, &options)?;
-        let cells = (0..values.len()).map(|row| Ok(Some(printable(&formatter.value(row).try_to_string()?, true))));
-        Ok((printable(field.name(), false), Arc::new(cells.collect::<Result<StringArray>>()?) as ArrayRef))
-    };
-    Ok(RecordBatch::try_from_iter(
-        batch.schema_ref().fields().iter().zip(batch.columns()).map(column).collect::<Result<Vec<_>>>()?,
-    )?)
 }

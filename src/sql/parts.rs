@@ -1,6 +1,6 @@
 //! Divides a plain scan into parts, which any gateway can run apart and which together give each row once.
 
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 use std::sync::Arc;
 
 use arrow::datatypes::SchemaRef;
@@ -21,6 +21,8 @@ use crate::{Error, Result};
 
 /// Enough to keep a few readers busy. It is also the number under a row filter, where the table's size must not show.
 const USUAL_PARTS: usize = 8;
+/// Each part is planned anew, in a time that grows with the square of its columns.
+const MANY_COLUMNS: usize = 250;
 const PART_BYTES: u64 = 256 << 20;
 const MOST_PARTS: usize = 10_000;
 /// Each ticket repeats the statement, and gRPC clients take a few MiB in one message.
@@ -61,7 +63,10 @@ pub async fn divide(
             let opened = tokio::task::block_in_place(|| {
                 resolved.caller.services().tables.open(&view.table, &resolved.caller.state)
             });
-            parts.extend(opened.iter().flat_map(|opened| Part::all(view, opened, affordable, resolved.caller.now)));
+            let least = if planned.guarded.marks.len() > MANY_COLUMNS { 2 } else { USUAL_PARTS };
+            parts.extend(
+                opened.iter().flat_map(|opened| Part::all(view, opened, least..=affordable, resolved.caller.now)),
+            );
         }
         Ok((resolved.schema(&planned)?, parts, resolved.sources.first().map(|(_, source)| Arc::clone(source.table()))))
     };
@@ -94,10 +99,10 @@ fn is_plain(planned: &Planned) -> bool {
 }
 
 impl Part {
-    fn all(view: &TableView, opened: &Opened, most: usize, now: DateTime<Utc>) -> Vec<Self> {
+    fn all(view: &TableView, opened: &Opened, counts: RangeInclusive<usize>, now: DateTime<Utc>) -> Vec<Self> {
         let splits = opened.dataset.splits();
         let bytes: u64 = splits.clone().map(|(_, split)| split.bytes.end.saturating_sub(split.bytes.start)).sum();
-        let by_size = (bytes.div_ceil(PART_BYTES) as usize).clamp(USUAL_PARTS, MOST_PARTS.min(most));
+        let by_size = (bytes.div_ceil(PART_BYTES) as usize).clamp(*counts.start(), MOST_PARTS.min(*counts.end()));
         let of = match view.table.storage {
             Storage::Audit => 0,
             _ if view.hides_rows() => USUAL_PARTS,

@@ -63,7 +63,12 @@ pub async fn run(query: &Query, caller: Arc<Caller>, options: &QueryOptions) -> 
     let rows = caller.request.runner.stream(async move { resolved.start(resolved.plan()?, holds).await }).await?;
     // The first batch is being computed meanwhile.
     let mut reveals = false;
-    caller.request.activity.note(|record| reveals = !record.revealed.is_empty() || record.detokenized.is_some());
+    caller.request.activity.note(|record| {
+        if query.explain.is_some_and(|explain| !explain.analyze) {
+            record.revealed.clear();
+        }
+        reveals = !record.revealed.is_empty() || record.detokenized.is_some()
+    });
     if reveals {
         caller.request.activity.announce_reveal().await?;
     }

@@ -16,6 +16,9 @@ use super::{EXTENSIONS, Parquet};
 use crate::types::simplest;
 use crate::{BATCH_ROWS, Codec, DESCRIPTOR_KEY, Error, OutputFormat, Parts, Result, Sink, WriteSpec};
 
+/// The library sets aside 1 MiB for each such column of each row group that is being written.
+const MOST_PACKED_COLUMNS: usize = 32;
+
 impl OutputFormat for Parquet {
     fn extensions(&self) -> &'static [&'static str] {
         EXTENSIONS
@@ -103,6 +106,7 @@ fn properties(spec: &WriteSpec, sample: Option<&RecordBatch>) -> parquet::errors
             .with_file_encryption_properties(encryption.with_footer_key_metadata(key.material.clone().into()).build()?);
     }
     let parquet = ArrowSchemaConverter::new().convert(&spec.schema)?;
+    let mut integers = 0;
     for (leaf, column) in parquet.columns().iter().enumerate() {
         let root = parquet.get_column_root_idx(leaf);
         let (field, path) = (spec.schema.field(root), || column.path().clone());
@@ -112,12 +116,14 @@ fn properties(spec: &WriteSpec, sample: Option<&RecordBatch>) -> parquet::errors
         if spec.is_for_scans {
             // Packed numbers and a dictionary's indexes are small already, and LZ4 is the fastest to undo.
             let is_integer = matches!(column.physical_type(), Type::INT32 | Type::INT64);
-            let codec = if distinct && !is_integer { Compression::LZ4_RAW } else { Compression::UNCOMPRESSED };
+            integers += usize::from(is_integer);
+            let is_packed = is_integer && integers <= MOST_PACKED_COLUMNS;
+            let codec = if distinct && !is_packed { Compression::LZ4_RAW } else { Compression::UNCOMPRESSED };
             builder = builder.set_column_compression(
                 path(),
                 if field.data_type().is_nested() { Compression::LZ4_RAW } else { codec },
             );
-            if is_integer && !is_random {
+            if is_packed && !is_random {
                 builder = builder.set_column_encoding(path(), Encoding::DELTA_BINARY_PACKED);
             }
         }

@@ -148,8 +148,9 @@ fn cell(values: &ArrayRef, kind: &Type, is_binary: bool) -> Option<Cell> {
         Type::FLOAT8 if is_binary => {
             each::<Float64Type>(values, &DataType::Float64, |value, out| put(out, &value.to_be_bytes()))?
         }
-        Type::FLOAT4 | Type::FLOAT8 => each_text(values, |text, out| {
-            put(out, text.strip_suffix(".0").unwrap_or(text).replace("inf", "Infinity").as_bytes())
+        Type::FLOAT4 | Type::FLOAT8 => each_text(values, |text, out| match text.strip_suffix("inf") {
+            Some(sign) => write!(out, "{sign}Infinity").ok(),
+            None => put(out, text.strip_suffix(".0").unwrap_or(text).as_bytes()),
         })?,
         Type::NUMERIC if is_binary => each_text(values, |text, out| {
             numeric::write(text, out);
@@ -301,6 +302,13 @@ fn put(out: &mut BytesMut, bytes: &[u8]) -> Option<()> {
 
 fn put_date(date: NaiveDate, time: &str, out: &mut BytesMut) -> Option<()> {
     let (is_common_era, year) = date.year_ce();
+    if is_common_era && year <= 9999 {
+        let digit = |number: u32, unit: u32| b'0' + (number / unit % 10) as u8;
+        let (month, day) = (date.month(), date.day());
+        out.put_slice(&[1000, 100, 10, 1].map(|unit| digit(year, unit)));
+        out.put_slice(&[b'-', digit(month, 10), digit(month, 1), b'-', digit(day, 10), digit(day, 1)]);
+        return put(out, time.as_bytes());
+    }
     write!(out, "{year:04}-{:02}-{:02}{time}{}", date.month(), date.day(), if is_common_era { "" } else { " BC" }).ok()
 }
 
