@@ -10,10 +10,12 @@ use datafusion::common::{Result, plan_err};
 use datafusion::execution::{SessionState, SessionStateBuilder, SessionStateDefaults as Defaults};
 use datafusion::logical_expr::{LogicalPlan, ScalarUDF};
 use datafusion::optimizer::{Optimizer, OptimizerRule};
+use datafusion::physical_optimizer::optimizer::PhysicalOptimizer;
 use datafusion::prelude::SessionConfig;
 
 use super::bounds;
 use super::late_reveal::LateReveal;
+use super::mend::grouping_sets::ForgetAfterGroupingSets;
 use super::mend::in_lists::KeepListsApart;
 use super::mend::in_subqueries::ThreeValuedIn;
 use crate::jobs::Runner;
@@ -53,6 +55,9 @@ pub fn session(own_functions: Vec<Arc<ScalarUDF>>, runner: &Runner, now: DateTim
         .with_runtime_env(Arc::clone(&runner.environment))
         .with_expr_planners(planners)
         .with_optimizer_rules(rules())
+        .with_physical_optimizer_rules(
+            [vec![Arc::new(ForgetAfterGroupingSets) as _], PhysicalOptimizer::new().rules].concat(),
+        )
         .with_query_planner(Arc::new(LateReveal))
         .with_scalar_functions([&SCALARS[..], &own_functions].concat())
         .with_higher_order_functions(allowed(Defaults::default_higher_order_functions(), |function| function.name()))

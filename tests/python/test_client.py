@@ -136,7 +136,8 @@ def test_number_and_date_tokens_are_text_and_marked(lake):
     for rows in [conn.table("people"), conn.sql("SELECT * FROM people")]:
         schema = rows.to_arrow().schema
         assert [schema.field(name).type for name in RULES] == [pa.string()] * 4
-        assert schema.field("born").metadata == {b"cloakroom.element": b"born", b"cloakroom.shown_as": b"token"}
+        marks = {b"cloakroom.element": b"born", b"cloakroom.shown_as": b"token", b"cloakroom.key_version": b"1"}
+        assert schema.field("born").metadata == marks
         assert not schema.field("id").metadata
     for rows in [conn.table("people", tokens_as_text=False), conn.sql("SELECT * FROM people", tokens_as_text=False)]:
         assert [rows.schema.field(name).type for name in ["born", "income"]] == [pa.date32(), pa.int64()]

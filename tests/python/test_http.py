@@ -51,7 +51,7 @@ def test_curl_queries_tokenizes_and_notices_a_broken_result(gateway):
     seen = curl(gateway, "sam", "/v1/sql", {"sql": "SELECT id, ssn FROM people WHERE id = $1", "params": [2]})
     assert json.loads(seen.stdout) == {"columns": ["id", "ssn"], "rows": [{"id": 2, "ssn": "***-**-7654"}]}
     tokens = curl(gateway, "loader", "/v1/tokenize", {"element": "ssn", "values": SSNS})
-    assert json.loads(tokens.stdout) == {"values": [ssn for (ssn,) in gateway.cr.rows("SELECT ssn FROM people")]}
+    assert json.loads(tokens.stdout)["values"] == [ssn for (ssn,) in gateway.cr.rows("SELECT ssn FROM people")]
     assert curl(gateway, "ana", "/v1/sql", {"sql": FAILS_LATE}).returncode in [18, 56]
 
 
@@ -100,14 +100,14 @@ def test_values_come_back_in_order_with_their_nulls(gateway, element, values):
     tokens = ok(post(gateway, "loader", "/v1/tokenize", {"element": element, "values": values}))["values"]
     assert [type(token) for token in tokens] == [type(value) for value in values]
     assert not any(token == value for token, value in zip(tokens, values, strict=True) if value and len(value) > 3)
-    assert ok(post(gateway, "loader", "/v1/detokenize", {"element": element, "values": tokens})) == {"values": values}
+    assert ok(post(gateway, "loader", "/v1/detokenize", {"element": element, "values": tokens}))["values"] == values
 
 
 @pytest.mark.parametrize("element", ["ssn", "income"])
 def test_a_number_has_the_token_of_its_text_and_is_never_rounded(gateway, element):
     numbers = [900123456, 2**63 - 1, 2**53 + 1]
     lines = gateway.cr("tokenize", element, stdin="\n".join(map(str, numbers))).stdout.decode().split()
-    assert ok(post(gateway, "loader", "/v1/tokenize", {"element": element, "values": numbers})) == {"values": lines}
+    assert ok(post(gateway, "loader", "/v1/tokenize", {"element": element, "values": numbers}))["values"] == lines
 
 
 def test_records_keep_every_other_member(gateway):
@@ -275,6 +275,7 @@ def test_a_statement_without_rows_gives_a_message(gateway):
 def test_arrow_fields_say_how_they_are_shown(gateway, user, shown_as, path):
     table = ok(query(gateway, user, "SELECT id, ssn AS renamed FROM people", path))
     marks = {b"cloakroom.element": b"ssn", b"cloakroom.shown_as": shown_as}
+    marks |= {b"cloakroom.key_version": b"1"} if shown_as == b"token" else {}
     assert [field.metadata or {} for field in table.schema] == [{}, marks]
     assert len(table) == (3 if path == "/v1/sql" else 0)
 
