@@ -15,9 +15,9 @@ use datafusion::prelude::SessionConfig;
 
 use super::bounds;
 use super::late_reveal::LateReveal;
-use super::mend::grouping_sets::ForgetAfterGroupingSets;
 use super::mend::in_lists::KeepListsApart;
 use super::mend::in_subqueries::ThreeValuedIn;
+use super::mend::padded_rows::ForgetAfterPadding;
 use crate::jobs::Runner;
 
 pub const CATALOG: &str = "cloakroom";
@@ -56,7 +56,7 @@ pub fn session(own_functions: Vec<Arc<ScalarUDF>>, runner: &Runner, now: DateTim
         .with_expr_planners(planners)
         .with_optimizer_rules(rules())
         .with_physical_optimizer_rules(
-            [vec![Arc::new(ForgetAfterGroupingSets) as _], PhysicalOptimizer::new().rules].concat(),
+            [vec![Arc::new(ForgetAfterPadding) as _], PhysicalOptimizer::new().rules].concat(),
         )
         .with_query_planner(Arc::new(LateReveal))
         .with_scalar_functions([&SCALARS[..], &own_functions].concat())
