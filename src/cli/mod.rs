@@ -86,11 +86,12 @@ pub fn main_with(formats: Formats) -> ExitCode {
 
 /// A stray argument is often a value that was meant for standard input, and must not reach a log.
 fn without_values(error: clap::Error) -> clap::Error {
-    let is_option = error.get(ContextKind::InvalidArg).is_some_and(|stray| stray.to_string().starts_with("--"));
+    let stray = error.get(ContextKind::InvalidArg).map(ToString::to_string).unwrap_or_default();
+    let is_option = stray.starts_with('-') && stray.chars().all(|letter| letter == '-' || letter.is_ascii_alphabetic());
     if error.kind() != ErrorKind::UnknownArgument || is_option {
         return error;
     }
-    let advice = "an argument is unexpected. Values go on standard input, and SQL in one pair of quotes; see --help\n";
+    let advice = "an argument is unexpected. Values go on standard input, and SQL there too or in one pair of quotes; see --help\n";
     clap::Error::raw(ErrorKind::UnknownArgument, advice)
 }
 

@@ -208,8 +208,12 @@ fn out_of_reach(state: &State, element: &str, rows: &BTreeMap<String, u64>) -> V
     let linked = beside.into_iter().filter_map(|other| {
         let joins = |table: &&Arc<Table>| table.layout.has(other) && !table.layout.has(element);
         let names = Vec::from_iter(state.tables.values().filter(joins).map(|table| table.name.as_str()));
-        (!names.is_empty())
-            .then(|| format!("rows of {} that name the same people by {other}; see `erase {other}`", names.join(", ")))
+        (!names.is_empty()).then(|| {
+            format!(
+                "rows of {}, which share the element {other}; if it identifies a person, their rows there stay",
+                names.join(", ")
+            )
+        })
     });
     attached.chain(copies).chain(linked).collect()
 }

@@ -226,9 +226,17 @@ class Reader:
             assert described[0] == described[1], f"{self.late.name}: {sql}"
         return late
 
+    def plain_answer(self, sql):
+        """The plain engine missorts after a ROLLUP (see test_padded_rows.py), so there it sorts in a second step."""
+        steps = re.fullmatch(r"SELECT \* FROM \((.*ROLLUP.*)\) a (ORDER BY [^()]*)", sql)
+        if steps:
+            self.plain.deregister_table("unsorted")
+            self.plain.from_arrow(self.plain.sql(steps[1]).to_arrow_table(), "unsorted")
+        return self.plain.sql(f"SELECT * FROM unsorted {steps[2]}" if steps else sql).to_arrow_table()
+
     def check(self, sql, may_fail=False):
         try:
-            expected = self.plain.sql(sql).to_arrow_table()
+            expected = self.plain_answer(sql)
         except Exception:
             if not may_fail:
                 raise

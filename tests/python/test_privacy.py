@@ -121,13 +121,15 @@ def test_what_it_cannot_reach_is_listed(cr):
 
 def test_tables_that_know_the_person_by_another_element_are_listed(cr):
     add_people(cr)("sql", "CREATE TABLE visits AS SELECT name FROM people")
-    assert "Not reached: rows of visits that name the same people by name" in erase(cr, "ssn", ANA)
+    assert "Not reached: rows of visits, which share the element name" in erase(cr, "ssn", ANA)
     assert "visits" not in erase(cr, "ssn", ANA)
 
 
-@pytest.mark.parametrize("command", ["erase", "tokenize", "detokenize"])
-def test_a_value_given_as_an_argument_is_not_echoed(cr, command):
-    refused = cr.attempt(command, "ssn", ANA)
+@pytest.mark.parametrize(
+    "arguments", [["erase", "ssn", ANA], ["tokenize", "ssn", ANA], ["sql", f"-- a\nSELECT '{ANA}'"]]
+)
+def test_a_value_given_as_an_argument_is_not_echoed(cr, arguments):
+    refused = cr.attempt(*arguments)
     assert refused.returncode == 2
     assert "standard input" in refused.stderr
     assert ANA not in refused.stderr

@@ -23,7 +23,7 @@ use datafusion::physical_planner::{DefaultPhysicalPlanner, PhysicalPlanner};
 use super::functions::is_show;
 
 /// For comparing answers with and without the rule.
-static IS_OFF: LazyLock<bool> = LazyLock::new(|| std::env::var_os("CLOAKROOM_EAGER_REVEAL").is_some());
+pub static IS_OFF: LazyLock<bool> = LazyLock::new(|| std::env::var_os("CLOAKROOM_EAGER_REVEAL").is_some());
 
 #[derive(Debug)]
 pub struct LateReveal;

@@ -29,6 +29,7 @@ use crate::catalog::Table;
 use crate::error::engine_errors;
 use crate::sql::functions::is_show;
 use crate::sql::guard::Marks;
+use crate::sql::late_reveal;
 use crate::sql::lineage::{self, Origins};
 use crate::sql::presentation::Presentation;
 use crate::sql::query::{Planned, Resolved};
@@ -78,7 +79,8 @@ impl ViewBarrier {
         let (plan, origins) = (&guarded.plan, lineage::origins(&guarded.plan));
         let optimized = session.optimize(plan).map_err(explain)?;
         let types = optimized.schema().inner();
-        let is_plain = is_plain(&optimized, true);
+        // Without late reveals, even a plain view reveals rows that it then leaves out.
+        let is_plain = !*late_reveal::IS_OFF && is_plain(&optimized, true);
         if !is_plain && resolved.tables().iter().any(|table| table.reveals()) {
             resolved.caller.reveals_unseen_rows.store(true, Ordering::Relaxed);
         }
